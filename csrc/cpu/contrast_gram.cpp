@@ -1,0 +1,171 @@
+// The Gram matrix of within-group contrasts, and its backward. Both take a run of features at a
+// time: they form its contrasts in cache, as [contrast][feature], and multiply them there.
+// Member k > 0 of a group gives the contrast sqrt(k / (k + 1)) (x_k - mean of members before it).
+#include "cpu/groups.h"
+#include "cpu/matrix.h"
+
+namespace modegan::cpu {
+namespace {
+
+constexpr int64_t kRun = 512;
+constexpr int kDotRows = 4, kDotColumns = kIsa == Isa::avx512 ? 4 : 2;
+
+template <class T>
+struct Plan {
+  using A = Wide<T>;
+  static constexpr int64_t kPitch = pitch<A>(kRun);
+
+  Draws draws;
+  Groups groups;
+  std::vector<int64_t> rows;  // Of the Gram matrix, for each contrast.
+  int64_t rank, runs;
+
+  explicit Plan(const Contrasts& args)
+      : draws(args.draws),
+        groups(draws.count * draws.batch,
+               [&](int64_t i) { return args.labels ? args.labels[i] : i % draws.batch; }),
+        runs(ceil_div(draws.features, kRun)) {
+    for (int64_t g = 0; g < groups.size(); ++g)
+      for (const int64_t sample : groups[g].subspan(1)) rows.push_back(sample - args.skipped());
+    rank = rows.size();
+  }
+
+  int64_t length(int64_t run) const { return std::min(kRun, draws.features - run * kRun); }
+
+  T* find(const void* const* buffers, int64_t sample, int64_t run) const {
+    return (T*)buffers[sample / draws.batch] + sample % draws.batch * draws.features + run * kRun;
+  }
+
+  static A norm(int64_t k) { return std::sqrt(k / (k + 1.0)); }
+
+  // Lanes past the end of the run are zero. Equal members give exactly zero.
+  void form(int64_t run, A* out) const {
+    alignas(64) A mean[kRun];
+    for (int64_t g = 0; g < groups.size(); ++g) {
+      const auto members = groups[g];
+      const T* first = find(draws.data, members[0], run);
+      for (size_t k = 1; k < members.size(); ++k, out += kPitch) {
+        const T* x = find(draws.data, members[k], run);
+        const A scale = norm(k), step = A(1) / (k + 1);
+        const bool last = k + 1 == members.size();
+        for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
+          const Vec<T> before = k == 1 ? load(first + i, lanes) : load(mean + i);
+          const Vec<T> difference = load(x + i, lanes) - before;
+          store(out + i, difference * scale);
+          if (!last) store(mean + i, before + difference * step);
+        });
+      }
+    }
+  }
+
+  // The adjoint of form().
+  void spread(int64_t run, const A* in, void* const* grads) const {
+    alignas(64) A later[kRun];  // What a member owes to the contrasts of the members after it.
+    for (int64_t g = 0; g < groups.size(); in += (groups[g++].size() - 1) * kPitch) {
+      const auto members = groups[g];
+      std::fill_n(later, kRun, 0);
+      for (size_t k = members.size() - 1; k > 0; --k) {
+        T* out = find(grads, members[k], run);
+        const A scale = norm(k), share = A(1) / k;
+        for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
+          const Vec<T> own = load(in + (k - 1) * kPitch + i) * scale, owed = load(later + i);
+          store(out + i, own + owed, lanes);
+          store(later + i, owed - own * share);
+        });
+      }
+      copy(Matrix<A>{later, 0}, Matrix<T>{find(grads, members[0], run), 0}, 1, length(run));
+    }
+  }
+};
+
+// Adds the products of kDotRows rows from a with kDotColumns rows from b to a tile of sums.
+template <class A>
+void add_dots(const A* a, const A* b, int64_t stride, int64_t length, Matrix<double> sums) {
+  Vec<A> dots[kDotRows][kDotColumns] = {};
+  for (int64_t i = 0; i < length; i += kLanes<A>) {
+    MODEGAN_UNROLL
+    for (int r = 0; r < kDotRows; ++r) {
+      MODEGAN_UNROLL
+      for (int c = 0; c < kDotColumns; ++c)
+        dots[r][c] += load(a + r * stride + i) * load(b + c * stride + i);
+    }
+  }
+  MODEGAN_UNROLL
+  for (int r = 0; r < kDotRows; ++r) {
+    MODEGAN_UNROLL
+    for (int c = 0; c < kDotColumns; ++c) *sums.at(r, c) += sum_lanes(dots[r][c]);
+  }
+}
+
+template <class T>
+void forward(const ContrastGram& args) {
+  using A = Wide<T>;
+  const Plan<T> plan(args);
+  const int64_t side = round_up(plan.rank, kDotRows), stride = plan.kPitch;
+  const int64_t parts = std::min(plan.runs, thread_count());
+  std::vector<double> sums(parts * side * side);
+  parallel_for(parts, side * args.draws.features / parts, [&](int64_t begin, int64_t end) {
+    Scratch<A> contrasts(side * stride);
+    for (int64_t part = begin; part < end; ++part) {
+      const Matrix<double> mine{sums.data() + part * side * side, side};
+      for (int64_t run = plan.runs * part / parts; run < plan.runs * (part + 1) / parts; ++run) {
+        plan.form(run, contrasts);
+        for (int64_t r = 0; r < side; r += kDotRows)
+          for (int64_t c = 0; c < r + kDotRows; c += kDotColumns)
+            add_dots<A>(contrasts + r * stride, contrasts + c * stride, stride, plan.length(run),
+                        mine.from(r, c));
+      }
+    }
+  });
+
+  const Matrix<A> gram{(A*)args.gram, args.rows()};
+  std::fill_n(gram.data, args.rows() * args.rows(), 0);
+  std::fill_n(args.used, args.rows(), false);
+  for (int64_t r = 0; r < plan.rank; ++r) {
+    args.used[plan.rows[r]] = true;
+    for (int64_t c = 0; c <= r; ++c) {
+      double sum = 0;
+      for (int64_t part = 0; part < parts; ++part) sum += sums[(part * side + r) * side + c];
+      *gram.at(plan.rows[r], plan.rows[c]) = *gram.at(plan.rows[c], plan.rows[r]) =
+          sum / args.draws.features;
+    }
+  }
+}
+
+template <class T>
+void backward(const ContrastGramBackward& args) {
+  using A = Wide<T>;
+  const Plan<T> plan(args);
+  const int64_t rank = plan.rank, stride = plan.kPitch;
+  const Matrix<const A> grad{(const A*)args.grad, args.rows()};
+  Scratch<A> mixing(rank * pitch<A>(rank));
+  for (int64_t r = 0; r < rank; ++r)
+    for (int64_t c = 0; c < rank; ++c) {
+      const int64_t i = plan.rows[r], j = plan.rows[c];
+      mixing[r * pitch<A>(rank) + c] = (*grad.at(i, j) + *grad.at(j, i)) / args.draws.features;
+    }
+  parallel_for(plan.runs, args.rows() * kRun, [&](int64_t begin, int64_t end) {
+    Scratch<A> contrasts(rank * stride), mixed(rank * stride);
+    for (int64_t run = begin; run < end; ++run) {
+      plan.form(run, contrasts);
+      if (rank > 0)
+        multiply<A>({mixing, pitch<A>(rank)}, {contrasts, stride}, {mixed, stride}, rank,
+                    plan.length(run), rank, false);
+      plan.spread(run, mixed, args.grad_draws);
+    }
+  });
+}
+
+}  // namespace
+
+template <>
+void kernel<kIsa>(const ContrastGram& args) {
+  with_dtype(args.draws.dtype, [&]<class T>(T) { forward<T>(args); });
+}
+
+template <>
+void kernel<kIsa>(const ContrastGramBackward& args) {
+  with_dtype(args.draws.dtype, [&]<class T>(T) { backward<T>(args); });
+}
+
+}  // namespace modegan::cpu

@@ -1,0 +1,360 @@
+// Resize-conv, taps first. Upsampling and convolution are both linear, so each tap's channel mixing
+// can be done at low resolution: T[pixel][tap][out] = x[pixel][in] weight[in][tap][out]. Then y is
+// T upsampled, shifted by its tap and summed, which is one sparse pass along each axis. A 3x3
+// kernel at 2x takes 9 multiplications for each input pixel and channel pair instead of 36.
+//
+// T never exists whole. The rows of all images form one stream, cut into slabs that stay in cache.
+// Scratch is always pixel-major and wide, and copy() converts to and from the caller's layout and
+// type. Loop order:
+//   forward   block of outputs > slab > (multiply; for each finished row: down, across, store)
+//   backward  block of inputs > chunk of slabs > block of outputs > slab >
+//             (for each row: load, down, across; multiply for grad_x; multiply for grad_weight)
+#include <numeric>
+
+#include "cpu/resample.h"
+
+namespace modegan::cpu {
+namespace {
+
+constexpr int64_t kSlabPixels = 96;     // Enough to reuse a panel of weights from L1.
+constexpr int64_t kChunkPixels = 2048;  // Enough to repay packing a block of weights.
+
+// One image of a batch as [pixel][channel].
+template <class T>
+Matrix<T> pixels_of(const Image& image, int64_t n) {
+  const Shape& s = image.shape;
+  T* data = (T*)image.data + n * s.channels * s.pixels;
+  return s.channels_last ? Matrix<T>{data, s.channels, 1} : Matrix<T>{data, 1, s.pixels};
+}
+
+// Calls f(matrix, done, count) for each image's part of pixels [begin, end) of the stream.
+template <class T, class F>
+void for_each_image(const Image& image, int64_t begin, int64_t end, int64_t channel, F f) {
+  const int64_t pixels = image.shape.pixels;
+  for (int64_t at = begin, count; at < end; at += count) {
+    count = std::min(end - at, pixels - at % pixels);
+    f(pixels_of<T>(image, at / pixels).from(at % pixels, channel), at - begin, count);
+  }
+}
+
+template <class T, class A>
+void load_pixels(const Image& image, int64_t begin, int64_t end, int64_t channel, int64_t channels,
+                 Matrix<A> to) {
+  for_each_image<T>(image, begin, end, channel, [&](Matrix<T> from, int64_t done, int64_t count) {
+    copy(from, to.from(done, 0), count, channels);
+  });
+}
+
+template <class T, class A>
+void store_pixels(const Image& image, int64_t begin, int64_t end, int64_t channel, int64_t channels,
+                  Matrix<A> from) {
+  for_each_image<T>(image, begin, end, channel, [&](Matrix<T> to, int64_t done, int64_t count) {
+    copy(from.from(done, 0), to, count, channels);
+  });
+}
+
+// Sizes that both directions share. Rows are the input's, counted through the whole batch.
+struct Geometry {
+  int64_t inputs, outputs, height, width, scale, taps, rows, reach, slab;
+
+  explicit Geometry(const ResizeConv& args)
+      : inputs(args.x.shape.channels),
+        outputs(args.y.shape.channels),
+        height(args.rows.size),
+        width(args.columns.size),
+        scale(args.rows.scale),
+        taps(args.rows.taps * args.columns.taps),
+        rows(args.x.shape.batch * height),
+        reach(reach_of(args.rows)),
+        slab(std::min(rows, ceil_div(kSlabPixels, width))) {}
+
+  // The rows of the same image within reach of a row.
+  int64_t first_near(int64_t row) const { return std::max(row - reach, row - row % height); }
+  int64_t end_near(int64_t row) const {
+    return std::min(row + reach + 1, row - row % height + height);
+  }
+
+  // Into how many parts the rows are cut, so that `blocks` times as many tasks fill the threads.
+  int64_t parts(int64_t blocks) const {
+    const int64_t threads = thread_count();
+    if (blocks >= 4 * threads) return 1;
+    return std::min(ceil_div(rows, slab), threads / std::gcd(threads, blocks));
+  }
+
+  int64_t cost(int64_t tasks) const {
+    return rows * width * outputs * (inputs + 32) / tasks * taps / 16;
+  }
+};
+
+template <class T>
+class Forward : Geometry {
+  using A = Wide<T>;
+
+ public:
+  explicit Forward(const ResizeConv& args)
+      : Geometry(args),
+        args_(args),
+        ring_rows_(slab + round_up(2 * reach, slab)),
+        block_(std::min<int64_t>(outputs, (inputs + ring_rows_ * width) * taps <= 3072 ? 32 : 16)) {
+  }
+
+  void run() const {
+    const int64_t blocks = ceil_div(outputs, block_), cuts = parts(blocks);
+    parallel_for(blocks * cuts, cost(blocks * cuts), [&](int64_t begin, int64_t end) {
+      const int64_t columns = pitch<A>(taps * block_);
+      Buffers buffers{Scratch<A>(inputs * columns),
+                      Scratch<A>(block_),
+                      Scratch<A>(slab * width * pitch<A>(inputs)),
+                      Scratch<A>(ring_rows_ * width * columns),
+                      Scratch<A>(width * pitch<A>(args_.columns.taps * block_)),
+                      Scratch<A>(width * scale * pitch<A>(block_))};
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t part = task / blocks, first = task % blocks * block_;
+        stream(rows * part / cuts, rows * (part + 1) / cuts, first,
+               std::min(block_, outputs - first), buffers);
+      }
+    });
+  }
+
+ private:
+  struct Buffers {
+    Scratch<A> weights, bias, x, ring, summed, y;
+  };
+
+  // As [in][tap][out].
+  void pack_weights(int64_t first, int64_t count, Matrix<A> to) const {
+    const Matrix<T> w = pixels_of<T>(args_.weight, first);
+    if (args_.weight.shape.channels_last) {
+      for (int64_t tap = 0; tap < taps; ++tap)
+        copy(Matrix<T>{w.at(tap, 0), 1, inputs * taps}, to.from(0, tap * count), inputs, count);
+    } else {
+      for (int64_t in = 0; in < inputs; ++in)
+        copy(Matrix<T>{w.at(0, in), 1, inputs * taps}, Matrix<A>{to.at(in, 0), count}, taps, count);
+    }
+  }
+
+  // Computes output channels [first, first + count) for rows [begin, end).
+  void stream(int64_t begin, int64_t end, int64_t first, int64_t count, const Buffers& b) const {
+    const int64_t tap_row = args_.columns.taps * count;
+    const Matrix<A> weights{b.weights, pitch<A>(taps * count)}, x{b.x, pitch<A>(inputs)};
+    const Matrix<A> ring{b.ring, weights.row_stride}, summed{b.summed, pitch<A>(tap_row)},
+        y{b.y, pitch<A>(count)};
+    pack_weights(first, count, weights);
+    if (args_.bias) copy(Matrix<T>{(T*)args_.bias + first, 0}, Matrix<A>{b.bias, 0}, 1, count);
+    const Table<A> across(args_.columns, width * scale,
+                          [&](int64_t output, int64_t tap, int64_t input) {
+                            return std::pair(output, input * summed.row_stride + tap * count);
+                          });
+    std::vector<Term<A>> down;
+
+    const int64_t origin = first_near(begin), stop = end_near(end - 1);
+    const auto slot = [&](int64_t row) { return (row - origin) % ring_rows_ * width; };
+    for (int64_t row = begin, ready = origin; row < end; ++row) {
+      for (; ready < end_near(row); ready += slab) {
+        const int64_t pixels = std::min(slab, stop - ready) * width;
+        load_pixels<T>(args_.x, ready * width, ready * width + pixels, 0, inputs, x);
+        multiply<A>({x.data, x.row_stride}, weights, ring.from(slot(ready), 0), pixels,
+                    taps * count, inputs, false);
+      }
+      const int64_t top = row - row % height;
+      for (int64_t output = row * scale; output < (row + 1) * scale; ++output) {
+        down.clear();
+        for (int64_t tap = 0; tap < args_.rows.taps; ++tap)
+          for_each_source(args_.rows, output - top * scale, tap, [&](int64_t input, double weight) {
+            down.push_back({slot(top + input) * ring.row_stride + tap * tap_row, A(weight)});
+          });
+        mix<A>(ring, summed, width, tap_row, [terms = std::span(down)](int64_t) { return terms; });
+        mix<A>(
+            {summed.data, 0}, y, width * scale, count, [&](int64_t i) { return across[i]; },
+            b.bias);
+        store_pixels<T>(args_.y, output * width * scale, (output + 1) * width * scale, first, count,
+                        y);
+      }
+    }
+  }
+
+  const ResizeConv& args_;
+  int64_t ring_rows_, block_;
+};
+
+template <class T>
+class Backward : Geometry {
+  using A = Wide<T>;
+
+ public:
+  explicit Backward(const ResizeConvBackward& args)
+      : Geometry(args),
+        args_(args),
+        block_(std::min<int64_t>(outputs, taps > 9 || width > 64 ? 16 : 32)),
+        input_block_(round_up(ceil_div(inputs, ceil_div(inputs, 128)), 16)),
+        input_blocks_(ceil_div(inputs, input_block_)),
+        cuts_(parts(input_blocks_)),
+        chunk_(std::min(ceil_div(rows, cuts_), slab * ceil_div(kChunkPixels, slab * width))),
+        ring_rows_((2 * reach + 1) * scale),
+        weight_count_(outputs * inputs * taps),
+        direct_(chunk_ == rows),
+        weight_sums_(direct_ || !args.grad_weight.data ? 0 : cuts_ * weight_count_),
+        bias_sums_(cuts_ * outputs),
+        down_(args.rows, height * args.rows.taps, [&](int64_t output, int64_t tap, int64_t input) {
+          return std::pair(input * args.rows.taps + tap, output);
+        }) {}
+
+  void run() {
+    const int64_t tasks = input_blocks_ * cuts_;
+    parallel_for(tasks, cost(tasks), [&](int64_t begin, int64_t end) {
+      const int64_t depth = taps * block_, wide_row = width * scale * pitch<A>(block_),
+                    stride = pitch<A>(input_block_);
+      Buffers buffers{Scratch<A>(chunk_ * width * stride),
+                      Scratch<A>(chunk_ * width * stride),
+                      Scratch<A>(depth * stride),
+                      Scratch<A>(depth * stride),
+                      Scratch<A>(ring_rows_ * wide_row),
+                      Scratch<A>(wide_row),
+                      Scratch<A>(slab * width * pitch<A>(depth + kLanes<A>))};
+      for (int64_t task = begin; task < end; ++task) {
+        const int64_t part = task / input_blocks_, in = task % input_blocks_ * input_block_;
+        const int64_t stop = rows * (part + 1) / cuts_;
+        for (int64_t row = rows * part / cuts_; row < stop; row += chunk_)
+          process(
+              {part, row, std::min(row + chunk_, stop), in, std::min(input_block_, inputs - in)},
+              buffers);
+      }
+    });
+    if (args_.grad_weight.data && !direct_)
+      parallel_for(outputs, inputs * taps, [&](int64_t begin, int64_t end) {
+        const int64_t at = begin * inputs * taps;
+        for_each_vector<T>((end - begin) * inputs * taps, [&](int64_t i, auto lanes) {
+          Vec<T> sum = {};
+          for (int64_t part = 0; part < cuts_; ++part)
+            sum += load<A>(weight_sums_ + part * weight_count_ + at + i);
+          store((T*)args_.grad_weight.data + at + i, sum, lanes);
+        });
+      });
+    for (int64_t out = 0; args_.grad_bias && out < outputs; ++out) {
+      double sum = 0;
+      for (int64_t part = 0; part < cuts_; ++part) sum += bias_sums_[part * outputs + out];
+      store((T*)args_.grad_bias + out, splat<T>(sum), 1);
+    }
+  }
+
+ private:
+  struct Buffers {
+    Scratch<A> x, grad_x, weights, grad_weights, ring, summed, grad_taps;
+  };
+
+  // Rows [begin, end) and input channels [first, first + count).
+  struct Chunk {
+    int64_t part, begin, end, first, count;
+  };
+
+  void process(const Chunk& chunk, const Buffers& b) {
+    const int64_t stride = pitch<A>(input_block_), begin = chunk.begin * width,
+                  end = chunk.end * width;
+    const Matrix<A> x{b.x, stride}, grad_x{b.grad_x, stride}, weights{b.weights, stride},
+        grad_weights{b.grad_weights, stride};
+    const bool for_x = args_.grad_x.data, for_weight = args_.grad_weight.data;
+    if (for_weight) load_pixels<T>(args_.x, begin, end, chunk.first, chunk.count, x);
+
+    for (int64_t first = 0; first < outputs; first += block_) {
+      const int64_t count = std::min(block_, outputs - first), depth = taps * count;
+      // Weights and their gradients are packed as [tap][out][in].
+      const auto packed = [&](Matrix<A> m, int64_t out) {
+        return Matrix<A>{m.at(out, 0), count * stride};
+      };
+      const auto stored = [&]<class U>(U, const Image& image, int64_t out) {
+        return pixels_of<U>(image, first + out).from(0, chunk.first);
+      };
+      for (int64_t out = 0; for_x && out < count; ++out)
+        copy(stored(T{}, args_.weight, out), packed(weights, out), taps, chunk.count);
+
+      for_each_slab(chunk, first, count, b,
+                    [&](Matrix<const A> grad_taps, int64_t pixel, int64_t pixels) {
+                      if (for_x)
+                        multiply<A>(grad_taps, weights, grad_x.from(pixel, 0), pixels, chunk.count,
+                                    depth, first > 0);
+                      if (for_weight)
+                        multiply<A>(grad_taps.transposed(), x.from(pixel, 0), grad_weights, depth,
+                                    chunk.count, pixels, pixel > 0);
+                    });
+
+      for (int64_t out = 0; for_weight && out < count; ++out) {
+        if (direct_) {
+          copy(packed(grad_weights, out), stored(T{}, args_.grad_weight, out), taps, chunk.count);
+        } else {
+          const Image sums{weight_sums_ + chunk.part * weight_count_, args_.grad_weight.shape};
+          copy<true>(packed(grad_weights, out), stored(A{}, sums, out), taps, chunk.count);
+        }
+      }
+    }
+    if (for_x) store_pixels<T>(args_.grad_x, begin, end, chunk.first, chunk.count, grad_x);
+  }
+
+  // Calls f(gradient of T as [pixel][tap][out], first pixel in the chunk, pixels) for each slab,
+  // for output channels [first, first + count).
+  template <class F>
+  void for_each_slab(const Chunk& chunk, int64_t first, int64_t count, const Buffers& b, F f) {
+    const int64_t wide = width * scale, kernel_width = args_.columns.taps;
+    const Matrix<A> ring{b.ring, pitch<A>(count)},
+        grad_taps{b.grad_taps, pitch<A>(taps * count + kLanes<A>)};
+    const Table<A> across(args_.columns, width * kernel_width,
+                          [&](int64_t output, int64_t tap, int64_t input) {
+                            return std::pair(tap * width + input, output * ring.row_stride);
+                          });
+    std::vector<Term<A>> down;
+
+    const auto slot = [&](int64_t output) { return output % ring_rows_ * wide; };
+    for (int64_t row = chunk.begin, ready = first_near(row) * scale; row < chunk.end; ++row) {
+      for (; ready < end_near(row) * scale; ++ready) {
+        const Matrix<A> loaded = ring.from(slot(ready), 0);
+        load_pixels<T>(args_.y, ready * wide, (ready + 1) * wide, first, count, loaded);
+        const bool own = ready >= chunk.begin * scale && ready < chunk.end * scale;
+        if (args_.grad_bias && chunk.first == 0 && own)
+          add_rows(loaded, wide, count, &bias_sums_[chunk.part * outputs + first]);
+      }
+      const int64_t top = row - row % height, place = (row - chunk.begin) % slab;
+      // Taps ascend, so each overwrites what the one before it wrote past its end.
+      for (int64_t i = 0; i < args_.rows.taps; ++i) {
+        down.clear();
+        for (const Term<A>& term : down_[(row - top) * args_.rows.taps + i])
+          down.push_back({slot(top * scale + term.offset) * ring.row_stride, term.weight});
+        mix<A>({ring.data, 0}, {b.summed, 0}, 1, wide * ring.row_stride,
+               [terms = std::span(down)](int64_t) { return terms; });
+        for (int64_t j = 0; j < kernel_width; ++j)
+          mix<A>({b.summed, 0}, grad_taps.from(place * width, (i * kernel_width + j) * count),
+                 width, count, [&](int64_t input) { return across[j * width + input]; });
+      }
+      if (place == slab - 1 || row == chunk.end - 1)
+        f(Matrix<const A>{grad_taps.data, grad_taps.row_stride},
+          (row - place - chunk.begin) * width, (place + 1) * width);
+    }
+  }
+
+  static void add_rows(Matrix<A> rows, int64_t height, int64_t count, double* sums) {
+    for (int64_t c = 0; c < count; c += kLanes<A>) {
+      Vec<A> sum = {};
+      for (int64_t r = 0; r < height; ++r) sum += load(rows.at(r, c));
+      for (int64_t i = 0; i < std::min(kLanes<A>, count - c); ++i) sums[c + i] += sum[i];
+    }
+  }
+
+  const ResizeConvBackward& args_;
+  int64_t block_, input_block_, input_blocks_, cuts_, chunk_, ring_rows_, weight_count_;
+  bool direct_;  // One chunk holds every row, so a block's weight gradient is whole at once.
+  Scratch<A> weight_sums_;  // Otherwise each part of the rows has its own sums.
+  std::vector<double> bias_sums_;
+  Table<A> down_;
+};
+
+}  // namespace
+
+template <>
+void kernel<kIsa>(const ResizeConv& args) {
+  with_dtype(args.dtype, [&]<class T>(T) { Forward<T>(args).run(); });
+}
+
+template <>
+void kernel<kIsa>(const ResizeConvBackward& args) {
+  with_dtype(args.dtype, [&]<class T>(T) { Backward<T>(args).run(); });
+}
+
+}  // namespace modegan::cpu

@@ -1,0 +1,107 @@
+// The arithmetic of the ops, apart from any loop order or memory layout.
+// V is a float, a double, or a SIMD vector of either.
+#pragma once
+
+#include <cmath>
+
+#include "args.h"
+
+namespace modegan {
+
+// Pixel norm of a = leaky_relu(x), and its derivatives: add() over a pixel's channels, finish()
+// once, then apply() to each channel. `in` and `out` are ordered as in Derivative.
+template <int Order, class A>
+struct PixelNormFormula {
+  static constexpr int kInputs = Order + 1, kSums = 1 << Order, kOutputs = Order == 2 ? 2 : 1;
+  A eps, slope, per_channel;
+
+  template <class V>
+  constexpr V gate(V x, V value) const {
+    return x > 0 ? value : value * slope;
+  }
+
+  template <class V>
+  constexpr void add(const V* in, V* sums) const {
+    const V a = gate(in[0], in[0]);
+    sums[0] += a * a;
+    if constexpr (Order >= 1) sums[1] += in[1] * a;
+    if constexpr (Order == 2) {
+      const V u = gate(in[0], in[2]);
+      sums[2] += u * a;
+      sums[3] += u * in[1];
+    }
+  }
+
+  template <class V, class Sqrt>
+  constexpr void finish(V* sums, Sqrt sqrt) const {
+    const V inverse_square = 1 / (sums[0] * per_channel + eps);
+    sums[0] = sqrt(inverse_square);
+    for (int k = 1; k < kSums; ++k) sums[k] *= inverse_square * per_channel;
+    if constexpr (Order == 2) sums[3] -= 3 * sums[1] * sums[2];
+  }
+
+  template <class V>
+  constexpr void apply(const V* in, const V* sums, V* out) const {
+    const V a = gate(in[0], in[0]);
+    if constexpr (Order == 0) out[0] = sums[0] * a;
+    if constexpr (Order == 1) out[0] = gate(in[0], sums[0] * (in[1] - a * sums[1]));
+    if constexpr (Order == 2) {
+      const V u = gate(in[0], in[2]);
+      out[0] = gate(in[0], -sums[0] * (a * sums[3] + u * sums[1] + in[1] * sums[2]));
+      out[1] = sums[0] * (u - a * sums[2]);
+    }
+  }
+};
+
+// The mode-seeking loss of one condition, or of all of them pooled. Calls on_slope(i, slope) with
+// its derivative by the summed absolute difference of each [pair][condition] that it covers.
+template <class A, class F>
+constexpr double seeking_loss(const DrawPairs& args, int64_t condition, F on_slope) {
+  constexpr double kKnee = 0.01;  // Below it, 1 / t goes on as its tangent.
+  const int64_t batch = args.fakes.batch, count = args.pairs() * batch;
+  const int64_t pooled = args.per_condition ? 1 : batch;
+  const A *images = (const A*)args.distances, *latents = images + count;
+  // NaN counts as a signal, so that it reaches the loss.
+  const auto has_signal = [&](int64_t i) { return !(latents[i] <= A(args.eps)); };
+  int64_t live_pairs = 0;
+  for (int64_t first = condition; first < count; first += batch) {
+    bool live = false;
+    for (int64_t i = first; i < first + pooled; ++i) live |= has_signal(i);
+    live_pairs += live;
+  }
+  double loss = 0;
+  for (int64_t first = condition; first < count; first += batch) {
+    double image = 0, latent = 0, slope = 0;
+    for (int64_t i = first; i < first + pooled; ++i)
+      if (has_signal(i)) image += images[i], latent += latents[i];
+    if (latent != 0) {
+      const double t = image / latent + args.eps, at = t < kKnee ? kKnee : t;
+      loss += (2 - t / at) / (at * live_pairs);
+      slope = -1 / (at * at * latent * live_pairs * args.fakes.features);
+    }
+    for (int64_t i = first; i < first + pooled; ++i) on_slope(i, has_signal(i) ? slope : 0);
+  }
+  return loss;
+}
+
+// Calls f(input, weight) for each input position that one tap reads for one output position.
+template <class F>
+constexpr void for_each_source(const Axis& axis, int64_t output, int64_t tap, F f) {
+  const int64_t last = axis.size * axis.scale - 1;
+  int64_t at = output + tap - axis.taps / 2;
+  if (at < 0 || at > last) {
+    if (axis.padding == Padding::zeros) return;
+    const int64_t edge = at < 0 ? 0 : last;
+    at = axis.padding == Padding::reflect ? 2 * edge - at : edge;
+  }
+  if (!axis.linear || axis.size == 1) return f(at / axis.scale, 1.0);
+  // The position is an exact fraction, so that no rounding moves it to another pixel.
+  const int64_t above = axis.align_corners ? at * (axis.size - 1) : 2 * at + 1 - axis.scale;
+  const int64_t below = axis.align_corners ? last : 2 * axis.scale;
+  const int64_t low = above / below, rest = above % below;
+  if (rest <= 0 || low == axis.size - 1) return f(low, 1.0);
+  f(low, double(below - rest) / below);
+  f(low + 1, double(rest) / below);
+}
+
+}  // namespace modegan

@@ -1,0 +1,119 @@
+// Checks on tensors, and their way into and out of the kernels' dense buffers.
+#pragma once
+
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <optional>
+#include <sstream>
+#include <stdexcept>
+#include <vector>
+
+#include "args.h"
+#include "cpu/runtime.h"
+
+namespace modegan {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Sizes = std::vector<int64_t>;
+using Tensors = std::vector<Tensor>;
+
+inline std::ostream& operator<<(std::ostream& out, const Sizes& sizes) {
+  out << '(';
+  for (size_t i = 0; i < sizes.size(); ++i) out << (i ? ", " : "") << sizes[i];
+  return out << ')';
+}
+
+// Python sees a ValueError.
+template <class... Words>
+void check(bool condition, const Words&... words) {
+  if (condition) return;
+  std::ostringstream message;
+  (message << ... << words);
+  throw std::invalid_argument(message.str());
+}
+
+inline Sizes sizes_of(const Tensor& t) { return t.sizes().vec(); }
+
+inline DType dtype_of(const char* name, const Tensor& t) {
+  const ScalarType type = t.scalar_type();
+  if (type == ScalarType::Float) return DType::float32;
+  if (type == ScalarType::Double) return DType::float64;
+  if (type == ScalarType::BFloat16) return DType::bfloat16;
+  check(type == ScalarType::Half, name, " must be floating point, got ", type);
+  return DType::float16;
+}
+
+inline ScalarType wide_type(const Tensor& t) {
+  return t.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+}
+
+inline Shape shape_of(const Sizes& sizes, bool channels_last) {
+  Shape shape{sizes[0], sizes.size() > 1 ? sizes[1] : 1, 1, channels_last};
+  for (size_t d = 2; d < sizes.size(); ++d) shape.pixels *= sizes[d];
+  return shape;
+}
+
+inline Sizes dense_strides(const Sizes& sizes, bool channels_last) {
+  Sizes strides(sizes.size());
+  int64_t stride = 1;
+  const auto place = [&](int64_t d) {
+    strides[d] = stride;
+    check(!__builtin_mul_overflow(stride, std::max<int64_t>(sizes[d], 1), &stride), "shape ", sizes,
+          " is too large");
+  };
+  channels_last = channels_last && sizes.size() > 2;
+  if (channels_last) place(1);
+  for (int64_t d = sizes.size() - 1; d >= 0; --d)
+    if (!channels_last || d != 1) place(d);
+  return strides;
+}
+
+inline bool is_dense(const Tensor& t, bool channels_last) {
+  const Sizes sizes = sizes_of(t), wanted = dense_strides(sizes, channels_last);
+  const auto strides = t.strides();
+  for (size_t d = 0; d < sizes.size(); ++d)
+    if (sizes[d] > 1 && strides[d] != wanted[d]) return false;
+  return true;
+}
+
+inline Tensor allocate(const Sizes& sizes, ScalarType type, bool channels_last = false) {
+  AtenTensorHandle handle;
+  // The C interface has its own numbers for types, which from() looks up.
+  const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(),
+                                                  dense_strides(sizes, channels_last).data(), code,
+                                                  aoti_torch_device_type_cpu(), 0, &handle));
+  const Tensor t(handle);
+  cpu::advise_huge_pages(t.data_ptr(), t.numel() * t.element_size());
+  return t;
+}
+
+// Checks an argument and returns it dense in the given layout. Only a tensor that is not is copied.
+inline Tensor expect(const char* name, const Tensor& t, const Sizes& sizes, ScalarType type,
+                     bool channels_last = false) {
+  check(t.is_cpu(), name, " must be on the CPU");
+  check(sizes_of(t) == sizes, name, " must have shape ", sizes, ", got ", sizes_of(t));
+  check(t.scalar_type() == type, name, " must have dtype ", type, ", got ", t.scalar_type());
+  if (is_dense(t, channels_last)) return t;
+  Tensor dense = allocate(sizes, type, channels_last);
+  return torch::stable::copy_(dense, t);
+}
+
+// Holds optional labels for as long as a kernel reads them.
+class Labels {
+ public:
+  Labels(const std::optional<Tensor>& labels, int64_t count) {
+    if (labels) dense_ = expect("labels", *labels, {count}, ScalarType::Long);
+  }
+  const int64_t* data() const {
+    return dense_ ? (const int64_t*)dense_->const_data_ptr() : nullptr;
+  }
+
+ private:
+  std::optional<Tensor> dense_;
+};
+
+}  // namespace modegan

@@ -1,0 +1,1 @@
+"""Modules for generators and discriminators."""

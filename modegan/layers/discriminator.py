@@ -1,0 +1,53 @@
+"""Layers that change what a discriminator sees."""
+
+import torch
+from torch import Tensor, nn
+
+from modegan.ops.minibatch_stddev import check_group_size, minibatch_stddev
+from modegan.ops.tensors import check_eps, check_float
+
+
+class MinibatchStdDev(nn.Module):
+    """Appends a channel to x, (N, C, ...): the mean over features of sqrt(variance + eps).
+
+    With `labels`, any integers of shape (N,), the variance is within the sample's class. Otherwise
+    it is within its group: see `functional.minibatch_stddev`.
+
+    >>> MinibatchStdDev()(torch.randn(6, 8, 4, 4), torch.tensor([3, 3, 7, 7, 7, 1])).shape
+    torch.Size([6, 9, 4, 4])
+    """
+
+    def __init__(self, group_size: int | None = None, eps: float = 1e-8) -> None:
+        super().__init__()
+        check_group_size(group_size)
+        check_eps(eps)
+        self.group_size, self.eps = group_size, eps
+
+    def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
+        return minibatch_stddev(x, labels, self.group_size, self.eps)
+
+    def extra_repr(self) -> str:
+        return f"group_size={self.group_size}, eps={self.eps}"
+
+
+class InstanceNoise(nn.Module):
+    """Adds Gaussian noise in training mode. Assign to `std` to anneal it.
+
+    >>> InstanceNoise(0.1).eval()(torch.zeros(2))
+    tensor([0., 0.])
+    """
+
+    def __init__(self, std: float) -> None:
+        super().__init__()
+        if not std >= 0:
+            raise ValueError(f"std must not be negative, got {std}")
+        self.std = std
+
+    def forward(self, x: Tensor) -> Tensor:
+        check_float("x", x, 0)
+        if not self.training or self.std == 0:
+            return x
+        return torch.add(x, torch.randn_like(x), alpha=self.std)
+
+    def extra_repr(self) -> str:
+        return f"std={self.std}"

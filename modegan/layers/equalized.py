@@ -1,0 +1,111 @@
+"""Layers with an equalized learning rate (Karras et al., 2018)."""
+
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modegan.layers.resize_conv import ResizeConv2d
+
+Self = TypeVar("Self", bound="_Equalized")
+
+
+class _Equalized(nn.Module):
+    """Stores weights of variance 1 / lr_multiplier^2, and scales them at every call."""
+
+    weight: Tensor
+    bias: Tensor | None
+
+    def __init__(
+        self, *args: Any, gain: float = math.sqrt(2), lr_multiplier: float = 1.0, **kwargs: Any
+    ) -> None:
+        if not lr_multiplier > 0:
+            raise ValueError(f"lr_multiplier must be positive, got {lr_multiplier}")
+        self.gain, self.lr_multiplier = gain, lr_multiplier  # The base class initialises with them.
+        super().__init__(*args, **kwargs)
+        self.scale = gain * lr_multiplier / math.sqrt(math.prod(self.weight.shape[1:]))
+
+    def reset_parameters(self) -> None:
+        nn.init.normal_(self.weight, std=1 / self.lr_multiplier)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _scaled(self) -> tuple[Tensor, Tensor | None]:
+        # Spectral norm sets the weight's scale itself. Both of PyTorch's forms are looked for.
+        chain = getattr(self._modules.get("parametrizations"), "weight", ())
+        normed = "weight_u" in self._buffers or any(hasattr(step, "_u") for step in chain)
+        weight, bias = self.weight if normed else self.weight * self.scale, self.bias
+        return (
+            weight,
+            bias if bias is None or self.lr_multiplier == 1 else bias * self.lr_multiplier,
+        )
+
+    def apply(self: Self, fn: Callable[[nn.Module], None]) -> Self:
+        """If `fn` draws new random weights, brings them back to the variance that is stored.
+
+        Initialisers such as DCGAN's N(0, 0.02) expect no run-time scale on top of theirs.
+        """
+        weight = self._parameters.get("weight")
+        if weight is None or weight.is_meta:
+            return super().apply(fn)
+        before, state = weight.detach().clone(), _random_state(weight.device)
+        super().apply(fn)
+        weight = self._parameters.get("weight")
+        drew = not torch.equal(state, _random_state(before.device))
+        if (
+            drew
+            and weight is not None
+            and weight.any()
+            and not torch.equal(weight.to(before), before)
+        ):
+            with torch.no_grad():
+                weight /= weight.float().square().mean().sqrt() * self.lr_multiplier
+        return self
+
+    def extra_repr(self) -> str:
+        return f"{super().extra_repr()}, gain={self.gain:.4g}, lr_multiplier={self.lr_multiplier}"
+
+
+def _random_state(device: torch.device) -> Tensor:
+    if device.type == "cpu":
+        return torch.get_rng_state()
+    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
+
+
+class EqualizedLinear(_Equalized, nn.Linear):
+    """`nn.Linear` with unit-variance weights, scaled at run time by gain / sqrt(fan_in).
+
+    Takes the arguments of `nn.Linear`, and two keywords: `gain` (sqrt(2), for a ReLU after it), and
+    `lr_multiplier`, which scales how fast Adam moves the layer but not how the layer starts.
+
+    >>> EqualizedLinear(16, 4, gain=1.0).scale
+    0.25
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.linear(input, *self._scaled())
+
+
+class EqualizedConv2d(_Equalized, nn.Conv2d):
+    """`nn.Conv2d`, with its arguments, equalized as `EqualizedLinear` is.
+
+    >>> EqualizedConv2d(3, 8, 3, padding=1)(torch.randn(2, 3, 4, 4)).shape
+    torch.Size([2, 8, 4, 4])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, *self._scaled())
+
+
+class EqualizedResizeConv2d(_Equalized, ResizeConv2d):
+    """`ResizeConv2d`, with its arguments, equalized as `EqualizedLinear` is.
+
+    >>> EqualizedResizeConv2d(3, 8, mode="bilinear")(torch.randn(2, 3, 4, 4)).shape
+    torch.Size([2, 8, 8, 8])
+    """
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, *self._scaled())

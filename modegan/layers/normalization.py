@@ -1,0 +1,84 @@
+"""Pixel norm and conditional batch norm."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modegan.ops.pixel_norm import pixel_norm
+from modegan.ops.tensors import check_eps, check_float, checked_labels
+
+
+class PixelNorm(nn.Module):
+    """x / sqrt(mean over channels of x^2 + eps), for x of shape (N, C, ...).
+
+    With `negative_slope`, x first goes through a LeakyReLU, in the same pass.
+
+    >>> PixelNorm(negative_slope=0.0)(torch.tensor([[5.0, -1.0, -2.0, -3.0]])).abs()
+    tensor([[2., 0., 0., 0.]])
+    """
+
+    def __init__(self, eps: float = 1e-8, negative_slope: float | None = None) -> None:
+        super().__init__()
+        check_eps(eps)
+        self.eps, self.negative_slope = eps, negative_slope
+
+    def forward(self, x: Tensor) -> Tensor:
+        return pixel_norm(x, self.eps, self.negative_slope)
+
+    def extra_repr(self) -> str:
+        return f"eps={self.eps}, negative_slope={self.negative_slope}"
+
+
+class _Standardize(nn.BatchNorm2d):
+    """Renamed, because initialisers write to the weight of any class named like BatchNorm."""
+
+
+class ConditionalBatchNorm2d(nn.Module):
+    """Batch norm with a weight and a bias for each class, and statistics shared by all classes.
+
+    Takes x of shape (N, num_features, H, W) and labels (N,) from 0 to num_classes - 1.
+
+    >>> ConditionalBatchNorm2d(8, 10)(torch.randn(2, 8, 4, 4), torch.tensor([9, 0])).shape
+    torch.Size([2, 8, 4, 4])
+    """
+
+    def __init__(
+        self,
+        num_features: int,
+        num_classes: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if num_classes < 1:
+            raise ValueError(f"num_classes must be positive, got {num_classes}")
+        self.num_features, self.num_classes = num_features, num_classes
+        self.norm = _Standardize(num_features, eps, momentum, False, device=device, dtype=dtype)
+        self.weight = nn.Parameter(
+            torch.ones(num_classes, num_features, device=device, dtype=dtype)
+        )
+        self.bias = nn.Parameter(torch.zeros_like(self.weight))
+
+    def reset_parameters(self) -> None:
+        nn.init.ones_(self.weight)
+        nn.init.zeros_(self.bias)
+
+    def forward(self, x: Tensor, labels: Tensor) -> Tensor:
+        check_float("x", x, 0)
+        if x.dim() != 4 or x.shape[1] != self.num_features:
+            raise ValueError(
+                f"x must have shape (N, {self.num_features}, H, W), got {tuple(x.shape)}"
+            )
+        labels = checked_labels("labels", labels, x)
+        try:
+            weight, bias = F.embedding(labels, self.weight), F.embedding(labels, self.bias)
+        except IndexError:
+            wrong = labels[(labels < 0) | (labels >= self.num_classes)][0]
+            raise ValueError(f"labels must be 0 to {self.num_classes - 1}, got {wrong}") from None
+        return (self.norm(x) * weight[..., None, None] + bias[..., None, None]).to(x.dtype)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_features}, {self.num_classes}"

@@ -1,0 +1,1 @@
+"""Diversity losses for the generator, and gradient penalties for the critic."""

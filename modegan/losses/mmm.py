@@ -1,0 +1,203 @@
+"""The loss that maximises middle and minor modes."""
+
+from collections.abc import Sequence
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from modegan.losses import draws
+from modegan.losses.minor_modes import Batch, Spectrum
+from modegan.ops import tensors
+
+Samples = Tensor | Sequence[draws.Draw]
+
+_TIE = 2e-4  # Log variances closer than this are equal but for rounding.
+
+
+def _spectral(fake: Batch, real: Batch | None, eps: float, per_condition: bool) -> Tensor:
+    own = fake.spectrum()
+    floor: Tensor | float = eps**2
+    target = variance = None
+    if real is not None:
+        data = real.spectrum()
+        variance = data.values.sum() / data.rank
+        floor = (eps**2 * variance).clamp_min(1e-30)
+        same_groups = real.labels is fake.labels and len(data.values) == len(own.values)
+        target = data.values if same_groups else _resampled(data, own, floor)
+
+    def shortfall(values: Tensor, wanted: Tensor | None) -> Tensor:
+        logs = (values + floor).log()
+        return -logs if wanted is None else F.threshold((wanted + floor).log() - logs, _TIE, 0)
+
+    terms = shortfall(own.values, target)
+    if isinstance(own.rank, Tensor):
+        terms = terms * (torch.arange(len(terms), 0, -1, device=terms.device) <= own.rank)
+    loss = terms.sum() / (2 * own.rank)
+    if not per_condition:
+        return loss
+    variances, counted = fake.variances()
+    alone = shortfall(variances, variance) / 2
+    return loss + torch.where(counted, alone - alone[counted].mean(), 0)
+
+
+def _resampled(data: Spectrum, own: Spectrum, floor: Tensor) -> Tensor:
+    """Estimates the spectrum that the data would have in a batch of own's rank.
+
+    The variance of the eigenvalues grows in proportion to their number while their mean stays. So
+    the data's are read at own's quantiles, and their logarithms stretched as a log-normal's would.
+    """
+    values, device = data.values, data.values.device
+    place = torch.arange(len(own.values) - 1, -1, -1, device=device)  # From the largest.
+    index = len(values) - 1 - (2 * place + 1) * data.rank // (2 * own.rank)
+    mean = values.sum() / data.rank + floor
+    relative = values / mean
+    spread = (relative.square().sum() / data.rank - 1).clamp_min(1e-6)
+    stretch = (torch.log1p(spread * own.rank / data.rank) / torch.log1p(spread)).sqrt()
+    target = relative[index.clamp_min(0)].pow(stretch) * (place < own.rank)
+    return target * ((mean - floor) * own.rank / target.sum().clamp_min(1e-30))
+
+
+def _printed(fake: Batch, per_condition: bool) -> Tensor:
+    x, ids = fake.rows()
+    middle = tensors.group_mean(x.mean(1, keepdim=True), ids)
+    distances = (x - 2 * middle).abs().mean(1)
+    if per_condition:
+        return -fake.per_condition(distances, ids)
+    sizes = torch.zeros_like(ids).scatter_add(0, ids, torch.ones_like(ids))
+    return -(distances / sizes[ids]).sum() / (ids.max() + 1)
+
+
+def _batches(name: str, samples: Samples, labels_name: str, labels: Tensor | None) -> list[Batch]:
+    """Checks one of the input forms, and returns a batch for each scale."""
+    if not isinstance(samples, (Tensor, list, tuple)):
+        raise TypeError(f"{name} must be a tensor or a list of draws, got {type(samples).__name__}")
+    scales = draws.by_scale(name, [samples] if isinstance(samples, Tensor) else samples)
+    first = scales[0][0]
+    if labels is not None:
+        labels = tensors.checked_labels(labels_name, labels, first)
+    if len(scales[0]) > 1:
+        labels = None
+    elif labels is None:
+        labels = first.new_zeros(first.shape[0], dtype=torch.int64)
+    return [Batch(scale, labels) for scale in scales]
+
+
+def _require_repeats(name: str, batch: Batch) -> None:
+    if batch.labels is None and batch.draws[0].shape[0] > 0:
+        return
+    n = batch.draws[0].shape[0]
+    advice = "Pass a list of draws, or make batches with modegan.ClassGroupedSampler."
+    if batch.labels is None or n < 2:
+        raise ValueError(f"{name} needs at least 2 samples of one condition, got {n}. {advice}")
+    problem = f"no label repeats in {name}, so there is no diversity to measure"
+    if not batch.labels.is_cpu or torch.compiler.is_compiling():
+        # Reading the labels here would stall the device, or break the graph.
+        torch._assert_async(tensors.group_ids(batch.labels).max() < n - 1, f"{problem}. {advice}")
+    elif len(set(batch.labels.tolist())) == n:
+        raise ValueError(f"{problem}: got {batch.labels}. {advice}")
+
+
+def _real_batches(real: Samples, labels: Tensor | None, fakes: list[Batch]) -> list[Batch]:
+    if isinstance(real, (list, tuple)) and len(fakes) > 1 and all(map(torch.is_tensor, real)):
+        real = [real]  # type: ignore[list-item]  # The scales of one batch.
+    reals = _batches("real", real, "real_labels (by default, labels)", labels)
+    shapes = [[tuple(b.draws[0].shape[1:]) for b in batches] for batches in (fakes, reals)]
+    if shapes[0] != shapes[1]:
+        raise ValueError(f"real needs the sample shapes of fakes, {shapes[0]}, got {shapes[1]}")
+    tensors.check_device("real", reals[0].draws[0], "fakes", fakes[0].draws[0])
+    if reals[0].labels is None or reals[0].labels is not fakes[0].labels:
+        _require_repeats("real", reals[0])
+    return [Batch([x.detach() for x in batch.draws], batch.labels) for batch in reals]
+
+
+def _check_options(form: str, reduction: str, eps: float) -> None:
+    if form not in ("spectral", "printed"):
+        raise ValueError(f"form must be 'spectral' or 'printed', got {form!r}")
+    draws.check_reduction(reduction)
+    tensors.check_eps(eps)
+
+
+def mmm_loss(
+    fakes: Samples,
+    labels: Tensor | None = None,
+    *,
+    real: Samples | None = None,
+    real_labels: Tensor | None = None,
+    form: str = "spectral",
+    reduction: str = "mean",
+    eps: float = 0.01,
+) -> Tensor:
+    """The function behind `MMMLoss`."""
+    _check_options(form, reduction, eps)
+    if real is None and real_labels is not None:
+        raise ValueError("real_labels was given without real")
+    batches = _batches("fakes", fakes, "labels", labels)
+    if batches[0].draws[0].shape[0] == 0:
+        return draws.empty_batch_loss([batch.draws for batch in batches], reduction)
+    _require_repeats("fakes", batches[0])
+    each = reduction != "mean"
+    if form == "printed":
+        losses = [_printed(batch, each) for batch in batches]
+    elif real is None:
+        losses = [_spectral(batch, None, eps, each) for batch in batches]
+    else:
+        reals = _real_batches(real, labels if real_labels is None else real_labels, batches)
+        losses = [_spectral(*pair, eps, each) for pair in zip(batches, reals, strict=True)]
+    return draws.over_scales(losses, reduction)
+
+
+class MMMLoss(nn.Module):
+    """Makes the samples of each condition differ in as many directions as the data's do.
+
+    A sample's minor mode is its difference from the mean of its condition. With s the singular
+    values of the batch's minor modes, the loss is the mean of relu(log s_real - log s), which is
+    zero once the fakes are as diverse as `real`. Without `real` it is the mean of -log s.
+
+    `fakes` is one of:
+        a list of m >= 2 draws (n, ...) for the same n conditions;
+        one batch (N, ...) whose conditions are `labels`, any integers of shape (N,);
+        one batch (N, ...) of one condition.
+    A draw may be a list of scales, whose losses are averaged. `real` takes the same forms, with
+    `real_labels`, which default to `labels`. No gradient flows to it.
+
+    Args:
+        form: "spectral" is the loss above. "printed" is -mean|I - 2M| with M one number for each
+            condition, as in the MMMGAN paper. It does not see collapse, and does not use `real`.
+        reduction: "none" gives a value for each condition, in ascending order of label, highest
+            for the collapsed ones. "mean" and "sum" are their mean and sum.
+        eps: s is read as sqrt(s^2 + eps^2), which bounds the loss and its gradient. It is in units
+            of real's standard deviation, or without `real` in the samples' own units.
+
+    >>> real, labels = torch.randn(8, 3, 4, 4), torch.tensor([0, 0, 0, 1, 1, 1, 2, 2])
+    >>> MMMLoss()(real, labels, real=real)
+    tensor(0.)
+    >>> bool(MMMLoss()(real[labels], labels, real=real) > 4)  # One image for each class.
+    True
+    """
+
+    def __init__(self, form: str = "spectral", reduction: str = "mean", eps: float = 0.01) -> None:
+        super().__init__()
+        _check_options(form, reduction, eps)
+        self.form, self.reduction, self.eps = form, reduction, eps
+
+    def forward(
+        self,
+        fakes: Samples,
+        labels: Tensor | None = None,
+        *,
+        real: Samples | None = None,
+        real_labels: Tensor | None = None,
+    ) -> Tensor:
+        return mmm_loss(
+            fakes,
+            labels,
+            real=real,
+            real_labels=real_labels,
+            form=self.form,
+            reduction=self.reduction,
+            eps=self.eps,
+        )
+
+    def extra_repr(self) -> str:
+        return f"form={self.form!r}, reduction={self.reduction!r}, eps={self.eps}"

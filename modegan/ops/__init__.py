@@ -1,0 +1,1 @@
+"""One file for each op: its formula in plain PyTorch, then its kernels and their derivatives."""

@@ -1,0 +1,159 @@
+"""Chooses between an op's kernel and its reference, and ties the kernel into autograd.
+
+`torch.library.register_autograd` would do for the second job, but it turns forward-mode
+derivatives into silent zeros, and its handling of tensor lists costs more than small kernels do.
+"""
+
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from modegan.ops import library
+
+Gradients = Sequence[Tensor | None]
+
+_REGISTRY = torch.library.Library("modegan", "FRAGMENT")
+_PLAIN = (Tensor, torch.nn.Parameter)
+_warned = False
+
+
+def _tensors(args: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for arg in args:
+        if isinstance(arg, Tensor):
+            found.append(arg)
+        elif isinstance(arg, list):
+            found += arg
+    return found
+
+
+def _refill(args: Iterable[Any], values: Iterable[Any], kind: type = Tensor) -> list[Any]:
+    """Returns args with `values` in the places of its tensors, or of its `kind` of stand-ins."""
+    take = iter(values).__next__
+    return [
+        take() if isinstance(arg, kind) else [take() for _ in arg] if type(arg) is list else arg
+        for arg in args
+    ]
+
+
+def _transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _native(tensors: list[Tensor]) -> bool:
+    global _warned
+    for tensor in tensors:
+        if not tensor.is_cpu or type(tensor) not in _PLAIN:
+            return False
+    # An exported graph has to run where modegan is not installed.
+    if torch.compiler.is_exporting() or torch.jit.is_tracing() or _transformed():
+        return False
+    if not library.LOADED and not torch.compiler.is_compiling() and not _warned:
+        _warned = True
+        warnings.warn(
+            "modegan was installed without its compiled kernels, so it runs the slower PyTorch "
+            "reference. For the fast path, install g++ or clang++, then reinstall modegan with "
+            "pip's --force-reinstall --no-deps --no-cache-dir.",
+            stacklevel=4,
+        )
+    return library.LOADED
+
+
+def pull_back(function: Callable[..., Any], grads: Any, *args: Any) -> list[Tensor | None]:
+    """Backpropagates through function(*args) in plain PyTorch, differentiably.
+
+    `grads` belongs to the function's leading outputs. Each tensor in args gets one result.
+    """
+    tensors, grads = _tensors(args), _tensors([grads])
+
+    def leading_outputs(*floats: Tensor) -> list[Tensor]:
+        take = iter(floats).__next__
+        result = function(*_refill(args, [take() if t.is_floating_point() else t for t in tensors]))
+        return _tensors(result if isinstance(result, tuple) else [result])[: len(grads)]
+
+    floats = [t for t in tensors if t.is_floating_point()]
+    results = iter(torch.func.vjp(leading_outputs, *floats)[1](grads))
+    return [next(results) if t.is_floating_point() else None for t in tensors]
+
+
+class Op:
+    """The operator `torch.ops.modegan.<name>`.
+
+    Args:
+        reference: Computes the same as the kernel, in plain PyTorch, from the same arguments.
+        fake: Returns empty tensors of the kernel's shapes, dtypes and strides.
+        gradient: Called as gradient(needs, *output_grads, *args), with a flag for each tensor in
+            args, and returns a gradient for each. By default the reference is differentiated.
+        extra_output: The second output has no gradient. `gradient` gets the output in its place.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        reference: Callable[..., Any],
+        fake: Callable[..., Any],
+        gradient: Callable[..., Gradients] | None = None,
+        extra_output: bool = False,
+    ) -> None:
+        self.reference, self.gradient, self.extra_output = reference, gradient, extra_output
+        if library.LOADED:
+            self.kernel = getattr(torch.ops.modegan, name).default
+            self.returns_list = str(self.kernel._schema).endswith("[]")
+            torch.library.register_fake(self.kernel, fake, lib=_REGISTRY)
+            _REGISTRY.impl(name, self.differentiable, "Autograd")
+
+    def __call__(self, *args: Any) -> Any:
+        """Runs the kernel where it applies, and the reference everywhere else."""
+        tensors = _tensors(args)
+        if not _native(tensors):
+            return self.reference(*args)
+        if torch.compiler.is_compiling():
+            return self.kernel(*args)
+        return self._record(args, tensors)  # Where the dispatcher would arrive, sooner.
+
+    def differentiable(self, *args: Any) -> Any:
+        """Runs the kernel under autograd. Derivatives call their ops through this."""
+        tensors = _tensors(args)
+        if _transformed() or any(map(torch._C._functorch.is_legacy_batchedtensor, tensors)):
+            return self.reference(*args)
+        return self._record(args, tensors)
+
+    def _record(self, args: tuple[Any, ...], tensors: list[Tensor]) -> Any:
+        if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
+            return self.run(args)
+        result = _Derivative.apply(self, args, *tensors)
+        return list(result) if self.returns_list else result
+
+    def run(self, args: tuple[Any, ...]) -> Any:
+        with torch._C._AutoDispatchBelowAutograd():
+            return self.kernel(*args)
+
+
+class _Saved:
+    """Stands for a tensor among an op's arguments while autograd holds it."""
+
+
+class _Derivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, op: Op, args: tuple[Any, ...], *tensors: Tensor) -> Any:
+        result = op.run(args)
+        ctx.op, ctx.args = op, _refill(args, [_Saved()] * len(tensors))
+        if op.extra_output:
+            ctx.mark_non_differentiable(result[1])
+            tensors += (result[1],)
+        ctx.save_for_backward(*tensors)
+        return tuple(result) if op.returns_list else result
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        op, saved = ctx.op, ctx.saved_tensors
+        args = _refill(ctx.args, saved, _Saved)
+        if op.gradient is None:
+            return None, None, *pull_back(op.reference, list(grads), *args)
+        if op.extra_output:
+            grads = grads[0], saved[-1]
+        return None, None, *op.gradient(ctx.needs_input_grad[2:], *grads, *args)

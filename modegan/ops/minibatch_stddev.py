@@ -1,0 +1,55 @@
+"""Minibatch standard deviation, plain and class-wise."""
+
+import torch
+from torch import Tensor
+
+from modegan.ops import tensors
+from modegan.ops.second_order import twice_differentiable
+
+
+def reference(
+    x: Tensor, labels: Tensor | None, group_size: int, eps: float, channels_last: bool
+) -> Tensor:
+    n = x.shape[0]
+    if labels is not None:
+        ids = tensors.group_ids(labels)
+    else:
+        size = group_size or max(n, 1)
+        ids = (torch.arange(n, device=x.device) // size).clamp_max(max(n // size - 1, 0))
+    features = tensors.widen(x).flatten(1)
+    variance = tensors.group_mean((features - tensors.group_mean(features, ids)).square(), ids)
+    spread = (variance + eps).sqrt().mean(1).to(x.dtype)
+    channel = spread.view(n, *[1] * (x.dim() - 1)).expand(n, 1, *x.shape[2:])
+    if channels_last:
+        return torch.cat([x.movedim(1, -1), channel.movedim(1, -1)], -1).movedim(-1, 1)
+    return torch.cat([x, channel], 1)
+
+
+_op = twice_differentiable("minibatch_stddev", reference, new_channels=1)
+
+
+def check_group_size(group_size: int | None) -> None:
+    if group_size is not None and (not isinstance(group_size, int) or group_size < 1):
+        raise ValueError(f"group_size must be a positive integer or None, got {group_size!r}")
+
+
+def minibatch_stddev(
+    x: Tensor, labels: Tensor | None = None, group_size: int | None = None, eps: float = 1e-8
+) -> Tensor:
+    """Appends a channel to x, (N, C, ...): the mean over features of sqrt(variance + eps).
+
+    The variance is the biased one, within the sample's class if there are `labels` (N,), and
+    otherwise within its group. Groups are runs of `group_size` consecutive samples, and the last
+    run also takes the remainder: 10 samples in fours are 4 and 6. None makes the batch one group.
+
+    >>> minibatch_stddev(torch.tensor([[0.0], [5.0], [2.0]]), torch.tensor([7, -1, 7]))[:, 1]
+    tensor([1.0000e+00, 1.0000e-04, 1.0000e+00])
+    """
+    tensors.check_float("x", x, 2)
+    tensors.check_eps(eps)
+    check_group_size(group_size)
+    if x.shape[1] == 0:
+        raise ValueError(f"x needs at least one channel, got shape {tuple(x.shape)}")
+    if labels is not None:
+        labels = tensors.checked_labels("labels", labels, x)
+    return _op(x, labels, group_size or 0, eps, tensors.is_channels_last(x))

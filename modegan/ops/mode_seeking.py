@@ -1,0 +1,60 @@
+"""The mode-seeking loss of Mao et al. (2019), bounded near collapse."""
+
+from itertools import combinations
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from modegan.ops.dispatch import Gradients, Op, pull_back
+from modegan.ops.tensors import empty, flatten, is_channels_last, wide_dtype, widen
+
+_KNEE = 0.01  # Below it, 1 / t goes on as its tangent.
+
+
+def reference(
+    fakes: list[Tensor], latents: list[Tensor], eps: float, per_condition: bool, channels_last: bool
+) -> tuple[Tensor, Tensor]:
+    distances = torch.stack([_distances(fakes), _distances(latents).to(wide_dtype(fakes[0]))])
+    signal = ~(distances[1] <= eps)
+    image, latent = torch.where(signal, distances, 0)
+    if not per_condition:
+        image, latent, signal = image.sum(1), latent.sum(1), signal.any(1)
+    t = image / torch.where(signal, latent, 1) + eps
+    at = t.clamp_min(_KNEE)
+    losses = torch.where(signal, (2 - t / at) / at, 0)
+    return losses.sum(0) / signal.sum(0).clamp_min(1), distances.detach()
+
+
+def _distances(draws: list[Tensor]) -> Tensor:
+    """Mean absolute differences, (pairs of draws, conditions)."""
+    pairs = combinations([widen(draw) for draw in draws], 2)
+    return torch.stack([flatten(a - b).abs().mean(1) for a, b in pairs])
+
+
+def _fake(fakes: list[Tensor], _: Any, eps: float, per_condition: bool, *rest: Any) -> Any:
+    x, pairs = fakes[0], len(fakes) * (len(fakes) - 1) // 2
+    loss = x.new_empty(x.shape[:1] if per_condition else (), dtype=wide_dtype(x))
+    return loss, loss.new_empty(2, pairs, x.shape[0])
+
+
+def _gradient(needs: tuple[bool, ...], grad: Tensor, distances: Tensor, *args: Any) -> Gradients:
+    m = len(args[0])
+    if any(needs[m:]):  # Latents that an encoder made.
+        return pull_back(reference, grad, *args)
+    return [*_backward.differentiable(grad, distances, *args), *[None] * m]
+
+
+_backward = Op(
+    "mode_seeking_backward",
+    lambda grad, _, fakes, *rest: pull_back(reference, grad, fakes, *rest)[: len(fakes)],
+    lambda grad, _, fakes, *rest: [empty(x, x.shape, rest[-1]) for x in fakes],
+)
+_op = Op("mode_seeking", reference, _fake, _gradient, extra_output=True)
+
+
+def mode_seeking(
+    fakes: list[Tensor], latents: list[Tensor], eps: float, per_condition: bool
+) -> Tensor:
+    """Returns the loss of the pooled batch, or of each condition."""
+    return _op(fakes, latents, eps, per_condition, is_channels_last(fakes[0]))[0]

@@ -1,0 +1,156 @@
+"""Upsampling followed by a same-size convolution."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from modegan.ops.dispatch import Gradients, Op, pull_back
+from modegan.ops.tensors import check_alike, check_float, empty, is_channels_last
+
+PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
+
+
+def reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    scale: float | tuple[float, float],
+    bilinear: bool,
+    align_corners: bool,
+    padding: int,
+    channels_last: bool = False,
+    groups: int = 1,
+) -> Tensor:
+    mode, corners = ("bilinear", align_corners) if bilinear else ("nearest", None)
+    x = F.interpolate(x, scale_factor=scale, mode=mode, align_corners=corners)
+    height, width = weight.shape[2:]
+    if padding == 0 and height % 2 and width % 2:
+        return F.conv2d(x, weight, bias, padding=(height // 2, width // 2), groups=groups)
+    sides = ((width - 1) // 2, width // 2, (height - 1) // 2, height // 2)
+    x = F.pad(x, sides, PADDING_MODES[padding] if padding else "constant")
+    return F.conv2d(x, weight, bias, groups=groups)
+
+
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, scale: int, *options: Any) -> Tensor:
+    shape = (x.shape[0], weight.shape[0], x.shape[2] * scale, x.shape[3] * scale)
+    return empty(x, shape, options[-1])
+
+
+def _gradient(needs: tuple[bool, ...], grad: Tensor, *args: Any) -> Gradients:
+    x, weight, _, *resize, _ = args
+    return _backward_of(grad, x, weight, resize, (*needs, False)[:3])[: len(needs)]
+
+
+def _backward_of(
+    grad: Tensor, x: Tensor, weight: Tensor, resize: list[Any], needs: tuple[bool, ...]
+) -> Gradients:
+    layouts = is_channels_last(x), is_channels_last(weight)
+    grads = _backward.differentiable(grad, x, weight, *resize, *layouts, *needs)
+    return [g if needed else None for g, needed in zip(grads, needs, strict=True)]
+
+
+def _backward_reference(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    grads = pull_back(reference, grad, x, weight, x.new_zeros(len(weight)), *options[:4])
+    return tuple(g if on else x.new_empty(0) for g, on in zip(grads, options[6:], strict=True))
+
+
+def _backward_fake(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+    outputs = zip(
+        (x.shape, weight.shape, weight.shape[:1]), (*options[4:6], False), options[6:], strict=True
+    )
+    return tuple(empty(x, shape if on else (0,), layout) for shape, layout, on in outputs)
+
+
+def _backward_gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
+    """The op is linear in x and in the weight, so its two kernels give every higher derivative."""
+    of_x, of_weight, of_bias, grad, x, weight, *options = args
+    resize, (had_x, had_weight, had_bias) = options[:4], options[6:]
+    grad_grad = None
+    if needs[0]:
+        layout = is_channels_last(grad)
+        terms = [of_bias[:, None, None].expand_as(grad)] if had_bias else []
+        if had_x:
+            terms.append(_op.differentiable(of_x, weight, None, *resize, layout))
+        if had_weight:
+            terms.append(_op.differentiable(x, of_weight, None, *resize, layout))
+        grad_grad = sum(terms[1:], terms[0]) if terms else None
+    wanted = needs[1] and had_weight, needs[2] and had_x, False
+    if not any(wanted):
+        return grad_grad, None, None
+    swapped = of_x if had_x else x, of_weight if had_weight else weight
+    return grad_grad, *_backward_of(grad, *swapped, resize, wanted)[:2]
+
+
+_op = Op("resize_conv2d", reference, _fake, _gradient)
+_backward = Op("resize_conv2d_backward", _backward_reference, _backward_fake, _backward_gradient)
+
+
+def check_resize(
+    scale_factor: float | tuple[float, float], mode: str, align_corners: bool | None
+) -> None:
+    scales = scale_factor if isinstance(scale_factor, (tuple, list)) else (scale_factor,) * 2
+    if len(scales) != 2 or not all(isinstance(s, (int, float)) and s > 0 for s in scales):
+        raise ValueError(f"scale_factor must be one or two positive numbers, got {scale_factor!r}")
+    if mode not in ("nearest", "bilinear"):
+        raise ValueError(f"mode must be 'nearest' or 'bilinear', got {mode!r}")
+    if align_corners and mode == "nearest":
+        raise ValueError(f"align_corners={align_corners} needs mode='bilinear', got 'nearest'")
+
+
+def _check_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
+    check_alike("x", x, "weight", weight)
+    if weight.dim() != 4 or weight.numel() == 0 or groups < 1 or weight.shape[0] % groups:
+        wanted = f"(out_channels, in_channels / {groups}, height, width)"
+        raise ValueError(f"weight must have shape {wanted}, got {tuple(weight.shape)}")
+    channels = weight.shape[1] * groups
+    if x.dim() != 4 or x.shape[1] != channels or x.shape[2] == 0 or x.shape[3] == 0:
+        raise ValueError(f"x must have shape (N, {channels}, H, W), got {tuple(x.shape)}")
+    if bias is not None:
+        check_alike("bias", bias, "weight", weight)
+        if bias.shape != weight.shape[:1]:
+            raise ValueError(f"bias must have shape ({len(weight)},), got {tuple(bias.shape)}")
+
+
+def _autocast(x: Tensor) -> Tensor:
+    """Casts as autocast does for a convolution."""
+    return x if x.dtype == torch.float64 else x.to(torch.get_autocast_dtype(x.device.type))
+
+
+def resize_conv2d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    scale_factor: float | tuple[float, float] = 2,
+    mode: str = "nearest",
+    align_corners: bool | None = None,
+    padding_mode: str = "zeros",
+    groups: int = 1,
+) -> Tensor:
+    """Equals `F.interpolate`, then a convolution with padding="same", borders included.
+
+    x is (N, C, H, W) and weight is (out_channels, C / groups, height, width). The kernels never
+    form the upsampled tensor. They cover odd kernel sizes, one whole scale factor up to 8, one
+    group, and every padding mode but "circular"; other arguments run as the two PyTorch calls.
+
+    >>> resize_conv2d(torch.ones(1, 1, 1, 2), torch.ones(1, 1, 3, 3))[0, 0]
+    tensor([[4., 6., 6., 4.],
+            [4., 6., 6., 4.]])
+    """
+    check_float("x", x, 0)
+    check_float("weight", weight, 0)
+    check_resize(scale_factor, mode, align_corners)
+    if padding_mode not in PADDING_MODES:
+        raise ValueError(f"padding_mode must be one of {PADDING_MODES}, got {padding_mode!r}")
+    if not x.is_meta and torch.is_autocast_enabled(x.device.type):
+        x, weight, bias = _autocast(x), _autocast(weight), None if bias is None else _autocast(bias)
+    _check_tensors(x, weight, bias, groups)
+    options = mode == "bilinear", bool(align_corners), PADDING_MODES.index(padding_mode)
+    odd = weight.shape[2] % 2 == 1 and weight.shape[3] % 2 == 1
+    whole = isinstance(scale_factor, (int, float)) and scale_factor % 1 == 0 and scale_factor <= 8
+    if not (odd and whole and groups == 1 and padding_mode != "circular"):
+        return reference(x, weight, bias, scale_factor, *options, groups=groups)
+    channels_last = is_channels_last(x) or is_channels_last(weight)
+    return _op(x, weight, bias, int(scale_factor), *options, channels_last)  # type: ignore[arg-type]

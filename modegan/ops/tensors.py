@@ -1,0 +1,99 @@
+"""Checks, layouts and groups that the ops share."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+_FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+
+
+def check_float(name: str, x: Tensor, least_rank: int) -> None:
+    if not isinstance(x, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(x).__name__}")
+    if x.dtype not in _FLOATS:
+        raise TypeError(f"{name} must be float32, float64, bfloat16 or float16, got {x.dtype}")
+    if x.dim() < least_rank:
+        raise ValueError(f"{name} needs {least_rank} or more dimensions, got {tuple(x.shape)}")
+
+
+def check_alike(name: str, x: Tensor, like_name: str, like: Tensor) -> None:
+    if x.dtype != like.dtype:
+        raise TypeError(f"{name} is {x.dtype}, but {like_name} is {like.dtype}")
+    check_device(name, x, like_name, like)
+
+
+def check_device(name: str, x: Tensor, like_name: str, like: Tensor) -> None:
+    if x.device != like.device:
+        raise ValueError(f"{name} is on {x.device}, but {like_name} is on {like.device}")
+
+
+def check_draws(name: str, draws: Sequence[Tensor]) -> None:
+    """Checks that draws are tensors (n, ...) with one shape, dtype and device."""
+    for draw in draws:
+        check_float(name, draw, 1)
+        check_alike(f"a draw of {name}", draw, "the first", draws[0])
+        if draw.shape != draws[0].shape:
+            shapes = f"{tuple(draws[0].shape)} and {tuple(draw.shape)}"
+            raise ValueError(f"draws of {name} must have one shape, got {shapes}")
+    if 0 in draws[0].shape[1:]:
+        raise ValueError(f"samples of {name} are empty: got shape {tuple(draws[0].shape)}")
+
+
+def check_eps(eps: float) -> None:
+    if not eps > 0:
+        raise ValueError(f"eps must be positive, got {eps}")
+
+
+def checked_labels(name: str, labels: Tensor, x: Tensor) -> Tensor:
+    """Returns one int64 label for each sample of x, on x's device."""
+    if not isinstance(labels, Tensor):
+        raise TypeError(f"{name} must be a tensor of integers, got {type(labels).__name__}")
+    if labels.is_floating_point() or labels.is_complex():
+        raise TypeError(f"{name} must be integers, got {labels.dtype}")
+    if labels.shape != x.shape[:1]:
+        raise ValueError(f"{name} must have shape ({x.shape[0]},), got {tuple(labels.shape)}")
+    if not labels.is_cpu:
+        check_device(name, labels, "the batch", x)
+    return labels.to(x.device, torch.int64)
+
+
+def wide_dtype(x: Tensor) -> torch.dtype:
+    """The dtype in which arithmetic on x is done."""
+    return torch.float64 if x.dtype == torch.float64 else torch.float32
+
+
+def widen(x: Tensor) -> Tensor:
+    return x.to(wide_dtype(x))
+
+
+def flatten(x: Tensor) -> Tensor:
+    """Returns (n, features), for samples of any rank, scalars included."""
+    return x.flatten(1) if x.dim() > 1 else x[:, None]
+
+
+def is_channels_last(x: Tensor) -> bool:
+    """Whether channels are the innermost of x's dimensions, be x dense or a slice."""
+    if x.dim() < 3 or x.stride(1) != 1 or x.shape[1] == 1:
+        return False
+    return any(size > 1 for size in x.shape[2:])
+
+
+def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
+    """Allocates as the kernels do."""
+    order = [0, *range(2, len(shape)), 1] if channels_last and len(shape) > 2 else range(len(shape))
+    return torch.empty_permuted(shape, list(order), dtype=like.dtype, device=like.device)
+
+
+def group_ids(labels: Tensor) -> Tensor:
+    """Numbers the distinct labels 0, 1, ... in ascending order, with no data-dependent shape."""
+    ordered, order = labels.sort()
+    steps = (ordered != torch.cat([ordered[:1], ordered[:-1]])).long()
+    return torch.zeros_like(labels).scatter(0, order, steps.cumsum(0))
+
+
+def group_mean(x: Tensor, ids: Tensor) -> Tensor:
+    """Gives each row of x, (n, features), the mean of the rows that have its id."""
+    counts = torch.zeros_like(ids).scatter_add(0, ids, torch.ones_like(ids))
+    sums = torch.zeros_like(x).scatter_add(0, ids[:, None].expand_as(x), x)
+    return sums.index_select(0, ids) / counts[ids, None]
