@@ -67,9 +67,8 @@ def main() -> None:
     parser.add_argument("--seconds", type=float, default=1.0, help="least time for each row")
     args = parser.parse_args()
     torch.manual_seed(0)
-    print(
-        f"{platform.machine()}, {modegan.build_info().cpu}, {torch.get_num_threads()} threads, torch {torch.__version__}"
-    )
+    machine = f"{platform.machine()}, {modegan.build_info().cpu}, {torch.get_num_threads()} threads"
+    print(f"{machine}, torch {torch.__version__}")
 
     speedups = defaultdict(list)
     for contest in contests():

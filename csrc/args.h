@@ -34,6 +34,12 @@ void with_dtype(DType dtype, F f) {
   }
 }
 
+// The same for the type in which arithmetic on `dtype` is done.
+template <class F>
+void with_wide_type(DType dtype, F f) {
+  dtype == DType::float64 ? f(double{}) : f(float{});
+}
+
 // Calls f with `value`, which lies in [Low, High], as a compile-time constant.
 template <int Low, int High, class F>
 void with_constant(int64_t value, F f) {
@@ -84,23 +90,37 @@ struct Draws {
 };
 
 // Samples, numbered draw by draw, are grouped by label, or without labels by their place in the
-// batch. Each sample after the first of its group gives one contrast. The matrix has a row for
-// every sample but the leading ones that cannot have a contrast.
+// batch. Each sample after the first of its group gives one contrast. Matrices over contrasts are
+// wide and [side][side], with the contrasts that exist in their top left corner.
 struct Contrasts {
   Draws draws;
   const int64_t* labels;
 
-  constexpr int64_t skipped() const { return labels ? 1 : draws.batch; }
-  constexpr int64_t rows() const { return draws.count * draws.batch - skipped(); }
+  constexpr int64_t side() const { return draws.count * draws.batch - (labels ? 1 : draws.batch); }
 };
 
 struct ContrastGram : Contrasts {
-  void* gram;  // Wide: [rows][rows]
-  bool* used;  // [rows]
+  void* gram;
+  int64_t* rank;  // How many contrasts there are.
 };
 
-struct ContrastGramBackward : Contrasts {
-  const void* grad;
+// Eigenvalues of a Gram matrix, ascending.
+struct Spectrum {
+  DType dtype;
+  const void* values;
+  int64_t rank;
+};
+
+struct MmmLoss {
+  Spectrum fake, real;  // Without real data, real.rank is 0.
+  const void* vectors;  // Of fake's Gram matrix: [eigenvalue][contrast].
+  double eps;
+  int64_t side;
+  void *loss, *grad_gram;
+};
+
+struct MmmBackward : Contrasts {
+  const void *grad, *grad_gram;
   void* const* grad_draws;
 };
 

@@ -84,6 +84,36 @@ constexpr double seeking_loss(const DrawPairs& args, int64_t condition, F on_slo
   return loss;
 }
 
+// The MMM loss from the eigenvalues fake(k) and real(k), largest first. Calls on_slope(k, slope)
+// with its derivative by each of fake's. The reference in modegan/ops/mmm.py explains the steps.
+template <class Fake, class Real, class F>
+double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double eps, F on_slope) {
+  constexpr double kTie = 1e-4, kTiny = 1e-30;
+  double variance = 0, spread = -1, stretch = 1, total = kTiny, loss = 0;
+  const auto stretched = [&](int64_t k) {
+    const double value = real((2 * k + 1) * real_rank / (2 * rank)) / (variance + kTiny);
+    return stretch == 1 ? value : std::pow(value, stretch);
+  };
+  if (real_rank > 0) {
+    for (int64_t k = 0; k < real_rank; ++k) variance += real(k) / real_rank;
+    for (int64_t k = 0; k < real_rank; ++k)
+      spread += std::pow(real(k) / (variance + kTiny), 2) / real_rank;
+    spread = std::fmax(spread, 1e-6);
+    stretch = std::sqrt(std::log1p(spread * (double(rank) / real_rank)) / std::log1p(spread));
+    stretch = std::fmax(stretch, std::sqrt(stretch));
+    for (int64_t k = 0; k < rank; ++k) total += stretched(k);
+  }
+  const double floor = real_rank > 0 ? eps * eps * variance + kTiny : eps * eps;
+  for (int64_t k = 0; k < rank; ++k) {
+    const double wanted = real_rank > 0 ? variance * stretched(k) * rank / total + floor : 1;
+    const double gap = std::log(wanted / (fake(k) + floor)) / 2;
+    const bool met = real_rank > 0 && gap <= kTie;
+    loss += met ? 0 : gap / rank;
+    on_slope(k, met ? 0 : -0.5 / (rank * (fake(k) + floor)));
+  }
+  return loss;
+}
+
 // Calls f(input, weight) for each input position that one tap reads for one output position.
 template <class F>
 constexpr void for_each_source(const Axis& axis, int64_t output, int64_t tap, F f) {

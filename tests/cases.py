@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import oracles
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from modegan import functional
 
@@ -87,7 +88,7 @@ def seeking(name, x, m, **options):
 
 
 def mmm(name, shapes, call):
-    return Case(f"mmm-{name}", "mmm_loss", "contrast_gram", shapes, call)
+    return Case(f"mmm-{name}", "mmm_loss", "mmm", shapes, call)
 
 
 LABELS = torch.tensor([7, -2, 7, 2**40, -2, 7])
@@ -153,3 +154,31 @@ def assert_matches_oracle(case, inputs, grad_layout="contiguous", scale=0.0):
     for x, ours, theirs in zip(inputs, *pairs, strict=True):
         assert ours.dtype == x.dtype
         assert_near(ours, theirs, TOLERANCE[x.dtype], scale)
+
+
+class Calls(TorchDispatchMode):
+    """Records the library's ops as they reach the dispatcher."""
+
+    def __init__(self):
+        super().__init__()
+        self.seen = []
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if op.namespace == "modegan":
+            self.seen.append((op, args))
+        return op(*args, **(kwargs or {}))
+
+
+def derivatives(function, inputs, order):
+    """The output, then the gradients of a fixed nonlinear function of each stage."""
+    stages = [[function(*inputs)]]
+    for step in range(order):
+        total = sum(
+            (x.flatten().double() + torch.arange(x.numel())).sin().sum() for x in stages[-1]
+        )
+        stages.append(
+            torch.autograd.grad(
+                total, inputs, create_graph=step < order - 1, materialize_grads=True
+            )
+        )
+    return [x for stage in stages for x in stage]

@@ -8,39 +8,14 @@ from cases import (
     LAYOUTS,
     SMALL,
     TOLERANCE,
+    Calls,
     assert_matches_oracle,
     assert_near,
+    derivatives,
     each,
     laid_out,
 )
 from torch.autograd import forward_ad
-from torch.utils._python_dispatch import TorchDispatchMode
-
-
-class Calls(TorchDispatchMode):
-    """Records the library's ops as they reach the dispatcher."""
-
-    def __init__(self):
-        super().__init__()
-        self.seen = []
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if op.namespace == "modegan":
-            self.seen.append((op, args))
-        return op(*args, **(kwargs or {}))
-
-
-def derivatives(function, inputs, order):
-    """The output, then the gradients of a fixed nonlinear function of each stage."""
-    stages = [[function(*inputs)]]
-    for step in range(order):
-        total = sum((x.flatten().double() + torch.arange(x.numel())).sin().sum() for x in stages[-1])
-        stages.append(
-            torch.autograd.grad(
-                total, inputs, create_graph=step < order - 1, materialize_grads=True
-            )
-        )
-    return [x for stage in stages for x in stage]
 
 
 def assert_all_near(got, want, tolerance=1e-10):

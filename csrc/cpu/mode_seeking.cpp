@@ -73,11 +73,18 @@ void backward(const ModeSeekingBackward& args) {
         const int64_t pair = low * (2 * draws.count - low - 1) / 2 + std::abs(i - j) - 1;
         const A slope = slopes[pair * draws.batch + condition];
         const T *a = (const T*)draws.data[i] + at, *b = (const T*)draws.data[j] + at;
+        const auto term = [a, b, up = splat<T>(slope)](int64_t f, auto lanes) {
+          const Vec<T> x = load(a + f, lanes), y = load(b + f, lanes);
+          return x > y ? up : x < y ? -up : up * 0;  // A NaN slope stays NaN.
+        };
+        if (draws.count == 2) {
+          for_each_vector<T>(length,
+                             [=](int64_t f, auto lanes) { store(out + f, term(f, lanes), lanes); });
+          continue;
+        }
         const bool first = other == 0, last = other == draws.count - 2;
         for_each_vector<T>(length, [&](int64_t f, auto lanes) {
-          const Vec<T> x = load(a + f, lanes), y = load(b + f, lanes), one = splat<T>(1), zero = {};
-          const Vec<T> value = ((x > y ? one : zero) - (x < y ? one : zero)) * slope +
-                               (first ? zero : load(sum + f));
+          const Vec<T> value = term(f, lanes) + (first ? Vec<T>{} : load(sum + f));
           last ? store(out + f, value, lanes) : store(sum + f, value);
         });
       }
@@ -89,7 +96,7 @@ void backward(const ModeSeekingBackward& args) {
 
 template <>
 void kernel<kIsa>(const ModeSeeking& args) {
-  with_dtype(args.fakes.dtype, [&]<class T>(T) { forward<Wide<T>>(args); });
+  with_wide_type(args.fakes.dtype, [&]<class A>(A) { forward<A>(args); });
 }
 
 template <>

@@ -17,7 +17,7 @@ class _Equalized(nn.Module):
     """Stores weights of variance 1 / lr_multiplier^2, and scales them at every call."""
 
     weight: Tensor
-    bias: Tensor | None
+    bias: Any  # A tensor or None, which nn.Linear and nn.Conv2d declare differently.
 
     def __init__(
         self, *args: Any, gain: float = math.sqrt(2), lr_multiplier: float = 1.0, **kwargs: Any
@@ -62,7 +62,7 @@ class _Equalized(nn.Module):
             and not torch.equal(weight.to(before), before)
         ):
             with torch.no_grad():
-                weight /= weight.float().square().mean().sqrt() * self.lr_multiplier
+                weight.div_(weight.float().square().mean().sqrt() * self.lr_multiplier)
         return self
 
     def extra_repr(self) -> str:

@@ -3,59 +3,40 @@
 from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modegan.losses import draws
-from modegan.losses.minor_modes import Batch, Spectrum
 from modegan.ops import tensors
+from modegan.ops.mmm import Batch, mmm, shortfall
 
 Samples = Tensor | Sequence[draws.Draw]
 
-_TIE = 2e-4  # Log variances closer than this are equal but for rounding.
+
+def _condition_means(batch: Batch, values: Tensor, ids: Tensor) -> Tensor:
+    count = len(batch.draws[0]) if batch.labels is None else len(batch.labels.unique())
+    return values.new_zeros(count).scatter_add(0, ids, values / tensors.group_sizes(ids))
+
+
+def _variances(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Returns each condition's unbiased variance, and its degrees of freedom."""
+    x, ids = batch.rows()
+    biased = _condition_means(batch, (x - tensors.group_mean(x, ids)).square().mean(1), ids)
+    sizes = torch.zeros_like(biased).scatter(0, ids, tensors.group_sizes(ids).to(x.dtype))
+    return biased * sizes / (sizes - 1).clamp_min(1), sizes - 1
 
 
 def _spectral(fake: Batch, real: Batch | None, eps: float, per_condition: bool) -> Tensor:
-    own = fake.spectrum()
-    floor: Tensor | float = eps**2
-    target = variance = None
-    if real is not None:
-        data = real.spectrum()
-        variance = data.values.sum() / data.rank
-        floor = (eps**2 * variance).clamp_min(1e-30)
-        same_groups = real.labels is fake.labels and len(data.values) == len(own.values)
-        target = data.values if same_groups else _resampled(data, own, floor)
-
-    def shortfall(values: Tensor, wanted: Tensor | None) -> Tensor:
-        logs = (values + floor).log()
-        return -logs if wanted is None else F.threshold((wanted + floor).log() - logs, _TIE, 0)
-
-    terms = shortfall(own.values, target)
-    if isinstance(own.rank, Tensor):
-        terms = terms * (torch.arange(len(terms), 0, -1, device=terms.device) <= own.rank)
-    loss = terms.sum() / (2 * own.rank)
+    loss = mmm(fake, real, eps)
     if not per_condition:
         return loss
-    variances, counted = fake.variances()
-    alone = shortfall(variances, variance) / 2
-    return loss + torch.where(counted, alone - alone[counted].mean(), 0)
-
-
-def _resampled(data: Spectrum, own: Spectrum, floor: Tensor) -> Tensor:
-    """Estimates the spectrum that the data would have in a batch of own's rank.
-
-    The variance of the eigenvalues grows in proportion to their number while their mean stays. So
-    the data's are read at own's quantiles, and their logarithms stretched as a log-normal's would.
-    """
-    values, device = data.values, data.values.device
-    place = torch.arange(len(own.values) - 1, -1, -1, device=device)  # From the largest.
-    index = len(values) - 1 - (2 * place + 1) * data.rank // (2 * own.rank)
-    mean = values.sum() / data.rank + floor
-    relative = values / mean
-    spread = (relative.square().sum() / data.rank - 1).clamp_min(1e-6)
-    stretch = (torch.log1p(spread * own.rank / data.rank) / torch.log1p(spread)).sqrt()
-    target = relative[index.clamp_min(0)].pow(stretch) * (place < own.rank)
-    return target * ((mean - floor) * own.rank / target.sum().clamp_min(1e-30))
+    wanted = None
+    if real is not None:
+        variances, freedom = _variances(real)
+        wanted = ((variances * freedom).sum() / freedom.sum()).to(loss.dtype)
+    # Each condition answers for its own spread. What is left of the loss, they share.
+    variances, freedom = _variances(fake)
+    alone, counted = shortfall(variances, wanted, wanted, eps), freedom > 0
+    return loss + (alone - (alone * counted).sum() / counted.sum()) * counted
 
 
 def _printed(fake: Batch, per_condition: bool) -> Tensor:
@@ -63,9 +44,8 @@ def _printed(fake: Batch, per_condition: bool) -> Tensor:
     middle = tensors.group_mean(x.mean(1, keepdim=True), ids)
     distances = (x - 2 * middle).abs().mean(1)
     if per_condition:
-        return -fake.per_condition(distances, ids)
-    sizes = torch.zeros_like(ids).scatter_add(0, ids, torch.ones_like(ids))
-    return -(distances / sizes[ids]).sum() / (ids.max() + 1)
+        return -_condition_means(fake, distances, ids)
+    return -(distances / tensors.group_sizes(ids)).sum() / (ids.max() + 1)
 
 
 def _batches(name: str, samples: Samples, labels_name: str, labels: Tensor | None) -> list[Batch]:
@@ -100,14 +80,13 @@ def _require_repeats(name: str, batch: Batch) -> None:
 
 def _real_batches(real: Samples, labels: Tensor | None, fakes: list[Batch]) -> list[Batch]:
     if isinstance(real, (list, tuple)) and len(fakes) > 1 and all(map(torch.is_tensor, real)):
-        real = [real]  # type: ignore[list-item]  # The scales of one batch.
+        real = [real]  # The scales of one batch.
     reals = _batches("real", real, "real_labels (by default, labels)", labels)
     shapes = [[tuple(b.draws[0].shape[1:]) for b in batches] for batches in (fakes, reals)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"real needs the sample shapes of fakes, {shapes[0]}, got {shapes[1]}")
     tensors.check_device("real", reals[0].draws[0], "fakes", fakes[0].draws[0])
-    if reals[0].labels is None or reals[0].labels is not fakes[0].labels:
-        _require_repeats("real", reals[0])
+    _require_repeats("real", reals[0])
     return [Batch([x.detach() for x in batch.draws], batch.labels) for batch in reals]
 
 

@@ -50,7 +50,7 @@ def _native(tensors: list[Tensor]) -> bool:
         if not tensor.is_cpu or type(tensor) not in _PLAIN:
             return False
     # An exported graph has to run where modegan is not installed.
-    if torch.compiler.is_exporting() or torch.jit.is_tracing() or _transformed():
+    if torch.compiler.is_exporting() or torch._C._is_tracing() or _transformed():
         return False
     if not library.LOADED and not torch.compiler.is_compiling() and not _warned:
         _warned = True
@@ -88,7 +88,8 @@ class Op:
         fake: Returns empty tensors of the kernel's shapes, dtypes and strides.
         gradient: Called as gradient(needs, *output_grads, *args), with a flag for each tensor in
             args, and returns a gradient for each. By default the reference is differentiated.
-        extra_output: The second output has no gradient. `gradient` gets the output in its place.
+        extra_output: The second output is only for the backward kernel, so the reference may leave
+            it empty. It has no gradient, and `gradient` gets the output itself in that place.
     """
 
     def __init__(
@@ -125,7 +126,7 @@ class Op:
     def _record(self, args: tuple[Any, ...], tensors: list[Tensor]) -> Any:
         if not (torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)):
             return self.run(args)
-        result = _Derivative.apply(self, args, *tensors)
+        result = _apply(self, args, *tensors)
         return list(result) if self.returns_list else result
 
     def run(self, args: tuple[Any, ...]) -> Any:
@@ -157,3 +158,7 @@ class _Derivative(torch.autograd.Function):
         if op.extra_output:
             grads = grads[0], saved[-1]
         return None, None, *op.gradient(ctx.needs_input_grad[2:], *grads, *args)
+
+
+# Function.apply first prepares for torch.func, whose calls never get here.
+_apply = super(torch.autograd.Function, _Derivative).apply

@@ -15,15 +15,15 @@ _KNEE = 0.01  # Below it, 1 / t goes on as its tangent.
 def reference(
     fakes: list[Tensor], latents: list[Tensor], eps: float, per_condition: bool, channels_last: bool
 ) -> tuple[Tensor, Tensor]:
-    distances = torch.stack([_distances(fakes), _distances(latents).to(wide_dtype(fakes[0]))])
-    signal = ~(distances[1] <= eps)
-    image, latent = torch.where(signal, distances, 0)
+    image, latent = _distances(fakes), _distances(latents).to(wide_dtype(fakes[0]))
+    signal = ~(latent <= eps)
+    image, latent = torch.where(signal, image, 0), torch.where(signal, latent, 0)
     if not per_condition:
         image, latent, signal = image.sum(1), latent.sum(1), signal.any(1)
     t = image / torch.where(signal, latent, 1) + eps
     at = t.clamp_min(_KNEE)
     losses = torch.where(signal, (2 - t / at) / at, 0)
-    return losses.sum(0) / signal.sum(0).clamp_min(1), distances.detach()
+    return losses.sum(0) / signal.sum(0).clamp_min(1), losses.new_empty(0)
 
 
 def _distances(draws: list[Tensor]) -> Tensor:
@@ -33,6 +33,7 @@ def _distances(draws: list[Tensor]) -> Tensor:
 
 
 def _fake(fakes: list[Tensor], _: Any, eps: float, per_condition: bool, *rest: Any) -> Any:
+    """The second output is the distances between the draws of fakes, and of latents."""
     x, pairs = fakes[0], len(fakes) * (len(fakes) - 1) // 2
     loss = x.new_empty(x.shape[:1] if per_condition else (), dtype=wide_dtype(x))
     return loss, loss.new_empty(2, pairs, x.shape[0])

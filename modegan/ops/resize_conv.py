@@ -131,9 +131,9 @@ def resize_conv2d(
 ) -> Tensor:
     """Equals `F.interpolate`, then a convolution with padding="same", borders included.
 
-    x is (N, C, H, W) and weight is (out_channels, C / groups, height, width). The kernels never
-    form the upsampled tensor. They cover odd kernel sizes, one whole scale factor up to 8, one
-    group, and every padding mode but "circular"; other arguments run as the two PyTorch calls.
+    x is (N, C, H, W) or (C, H, W), and weight is (out_channels, C / groups, height, width). The
+    kernels never form the upsampled tensor. They cover odd kernel sizes, one whole scale factor up
+    to 8, one group, and all padding but "circular". Other arguments run as the two PyTorch calls.
 
     >>> resize_conv2d(torch.ones(1, 1, 1, 2), torch.ones(1, 1, 3, 3))[0, 0]
     tensor([[4., 6., 6., 4.],
@@ -141,6 +141,8 @@ def resize_conv2d(
     """
     check_float("x", x, 0)
     check_float("weight", weight, 0)
+    unbatched = x.dim() == 3
+    x = x[None] if unbatched else x
     check_resize(scale_factor, mode, align_corners)
     if padding_mode not in PADDING_MODES:
         raise ValueError(f"padding_mode must be one of {PADDING_MODES}, got {padding_mode!r}")
@@ -150,7 +152,9 @@ def resize_conv2d(
     options = mode == "bilinear", bool(align_corners), PADDING_MODES.index(padding_mode)
     odd = weight.shape[2] % 2 == 1 and weight.shape[3] % 2 == 1
     whole = isinstance(scale_factor, (int, float)) and scale_factor % 1 == 0 and scale_factor <= 8
-    if not (odd and whole and groups == 1 and padding_mode != "circular"):
-        return reference(x, weight, bias, scale_factor, *options, groups=groups)
-    channels_last = is_channels_last(x) or is_channels_last(weight)
-    return _op(x, weight, bias, int(scale_factor), *options, channels_last)  # type: ignore[arg-type]
+    if odd and whole and groups == 1 and padding_mode != "circular":
+        channels_last = is_channels_last(x) or is_channels_last(weight)
+        y = _op(x, weight, bias, int(scale_factor), *options, channels_last)  # type: ignore[arg-type]
+    else:
+        y = reference(x, weight, bias, scale_factor, *options, groups=groups)
+    return y[0] if unbatched else y

@@ -92,8 +92,12 @@ def group_ids(labels: Tensor) -> Tensor:
     return torch.zeros_like(labels).scatter(0, order, steps.cumsum(0))
 
 
+def group_sizes(ids: Tensor) -> Tensor:
+    """Gives each sample the number of samples that have its id."""
+    return torch.zeros_like(ids).scatter_add(0, ids, torch.ones_like(ids))[ids]
+
+
 def group_mean(x: Tensor, ids: Tensor) -> Tensor:
     """Gives each row of x, (n, features), the mean of the rows that have its id."""
-    counts = torch.zeros_like(ids).scatter_add(0, ids, torch.ones_like(ids))
     sums = torch.zeros_like(x).scatter_add(0, ids[:, None].expand_as(x), x)
-    return sums.index_select(0, ids) / counts[ids, None]
+    return sums.index_select(0, ids) / group_sizes(ids)[:, None]

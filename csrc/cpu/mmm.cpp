@@ -1,8 +1,13 @@
-// The Gram matrix of within-group contrasts, and its backward. Both take a run of features at a
-// time: they form its contrasts in cache, as [contrast][feature], and multiply them there.
-// Member k > 0 of a group gives the contrast sqrt(k / (k + 1)) (x_k - mean of members before it).
+// The MMM loss. A group of n samples differs from its mean in n - 1 directions. Helmert's contrasts
+// are an orthonormal basis for them, so their Gram matrix has the eigenvalues of the minor modes'
+// own, at a quarter of the work for pairs. Member k > 0 of a group gives the contrast
+// sqrt(k / (k + 1)) (x_k - mean of the members before it).
+//
+// Both passes over pixels take a run of features at a time: they form its contrasts in cache, as
+// [contrast][feature], and multiply them there.
 #include "cpu/groups.h"
 #include "cpu/matrix.h"
+#include "formulas.h"
 
 namespace modegan::cpu {
 namespace {
@@ -17,18 +22,15 @@ struct Plan {
 
   Draws draws;
   Groups groups;
-  std::vector<int64_t> rows;  // Of the Gram matrix, for each contrast.
+
   int64_t rank, runs;
 
   explicit Plan(const Contrasts& args)
       : draws(args.draws),
         groups(draws.count * draws.batch,
                [&](int64_t i) { return args.labels ? args.labels[i] : i % draws.batch; }),
-        runs(ceil_div(draws.features, kRun)) {
-    for (int64_t g = 0; g < groups.size(); ++g)
-      for (const int64_t sample : groups[g].subspan(1)) rows.push_back(sample - args.skipped());
-    rank = rows.size();
-  }
+        rank(draws.count * draws.batch - groups.size()),
+        runs(ceil_div(draws.features, kRun)) {}
 
   int64_t length(int64_t run) const { return std::min(kRun, draws.features - run * kRun); }
 
@@ -49,6 +51,9 @@ struct Plan {
         const A scale = norm(k), step = A(1) / (k + 1);
         const bool last = k + 1 == members.size();
         for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
+          // The runs are too short and too many for the processor to see the next one coming.
+          __builtin_prefetch(x + i + kRun, 0, 2);
+          if (k == 1) __builtin_prefetch(first + i + kRun, 0, 2);
           const Vec<T> before = k == 1 ? load(first + i, lanes) : load(mean + i);
           const Vec<T> difference = load(x + i, lanes) - before;
           store(out + i, difference * scale);
@@ -118,33 +123,54 @@ void forward(const ContrastGram& args) {
     }
   });
 
-  const Matrix<A> gram{(A*)args.gram, args.rows()};
-  std::fill_n(gram.data, args.rows() * args.rows(), 0);
-  std::fill_n(args.used, args.rows(), false);
-  for (int64_t r = 0; r < plan.rank; ++r) {
-    args.used[plan.rows[r]] = true;
+  const Matrix<A> gram{(A*)args.gram, args.side()};
+  *args.rank = plan.rank;
+  for (int64_t r = 0; r < plan.rank; ++r)
     for (int64_t c = 0; c <= r; ++c) {
       double sum = 0;
       for (int64_t part = 0; part < parts; ++part) sum += sums[(part * side + r) * side + c];
-      *gram.at(plan.rows[r], plan.rows[c]) = *gram.at(plan.rows[c], plan.rows[r]) =
-          sum / args.draws.features;
+      *gram.at(r, c) = *gram.at(c, r) = sum / args.draws.features;
     }
-  }
+}
+
+// Rounding can make an eigenvalue negative. NaN stays.
+auto largest_first(const Spectrum& spectrum) {
+  return [spectrum](int64_t k) {
+    const int64_t i = spectrum.rank - 1 - k;
+    const double value = spectrum.dtype == DType::float64 ? ((const double*)spectrum.values)[i]
+                                                          : ((const float*)spectrum.values)[i];
+    return value < 0 ? 0 : value;
+  };
+}
+
+// The gradient by the Gram matrix is the sum over eigenvectors v of slope * v v^T.
+template <class A>
+void loss(const MmmLoss& args) {
+  const int64_t rank = args.fake.rank, stride = pitch<A>(rank);
+  const Matrix<const A> vectors{(const A*)args.vectors, rank};
+  Scratch<A> scaled(rank * stride), sum(rank * stride);
+  *(A*)args.loss = mmm_loss(largest_first(args.fake), rank, largest_first(args.real),
+                            args.real.rank, args.eps, [&](int64_t k, double slope) {
+                              const int64_t i = rank - 1 - k;
+                              for (int64_t c = 0; c < rank; ++c)
+                                scaled[i * stride + c] = A(slope) * *vectors.at(i, c);
+                            });
+  multiply<A>(vectors.transposed(), {scaled, stride}, {sum, stride}, rank, rank, rank, false);
+  std::fill_n((A*)args.grad_gram, args.side * args.side, 0);
+  copy(Matrix<A>{sum, stride}, Matrix<A>{(A*)args.grad_gram, args.side}, rank, rank);
 }
 
 template <class T>
-void backward(const ContrastGramBackward& args) {
+void backward(const MmmBackward& args) {
   using A = Wide<T>;
   const Plan<T> plan(args);
   const int64_t rank = plan.rank, stride = plan.kPitch;
-  const Matrix<const A> grad{(const A*)args.grad, args.rows()};
+  const A factor = 2 * *(const A*)args.grad / args.draws.features;
   Scratch<A> mixing(rank * pitch<A>(rank));
   for (int64_t r = 0; r < rank; ++r)
-    for (int64_t c = 0; c < rank; ++c) {
-      const int64_t i = plan.rows[r], j = plan.rows[c];
-      mixing[r * pitch<A>(rank) + c] = (*grad.at(i, j) + *grad.at(j, i)) / args.draws.features;
-    }
-  parallel_for(plan.runs, args.rows() * kRun, [&](int64_t begin, int64_t end) {
+    for (int64_t c = 0; c < rank; ++c)
+      mixing[r * pitch<A>(rank) + c] = factor * ((const A*)args.grad_gram)[r * args.side() + c];
+  parallel_for(plan.runs, rank * kRun, [&](int64_t begin, int64_t end) {
     Scratch<A> contrasts(rank * stride), mixed(rank * stride);
     for (int64_t run = begin; run < end; ++run) {
       plan.form(run, contrasts);
@@ -164,7 +190,12 @@ void kernel<kIsa>(const ContrastGram& args) {
 }
 
 template <>
-void kernel<kIsa>(const ContrastGramBackward& args) {
+void kernel<kIsa>(const MmmLoss& args) {
+  with_wide_type(args.fake.dtype, [&]<class A>(A) { loss<A>(args); });
+}
+
+template <>
+void kernel<kIsa>(const MmmBackward& args) {
   with_dtype(args.draws.dtype, [&]<class T>(T) { backward<T>(args); });
 }
 

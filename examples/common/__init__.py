@@ -1,0 +1,1 @@
+"""What the training examples share: data, the training loop, and reports."""

@@ -1,0 +1,114 @@
+"""Labelled images: woven plaids, a folder with a subfolder for each class, or IDX files."""
+
+import gzip
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from PIL import Image, ImageOps
+from torch import Tensor
+from tqdm import tqdm
+
+# A sett is the order of a plaid's three colours across one repeat, two threads to a digit.
+SETTS = ["00001111", "00220011", "01111102", "22220000"]
+PALETTES = {
+    "red": [(176, 32, 40), (24, 40, 56), (240, 220, 170)],
+    "green": [(28, 104, 64), (216, 184, 64), (20, 28, 72)],
+    "blue": [(40, 72, 160), (236, 236, 228), (200, 56, 48)],
+    "camel": [(204, 164, 112), (32, 28, 28), (168, 40, 48)],
+    "heather": [(128, 72, 144), (168, 200, 168), (40, 32, 56)],
+    "teal": [(24, 136, 144), (244, 140, 56), (240, 236, 220)],
+}
+
+
+@dataclass
+class Dataset:
+    images: Tensor  # uint8, (N, channels, size, size)
+    labels: Tensor  # Indices into `classes`.
+    classes: list[str]
+    modes: Tensor | None = None  # If they can be counted: (classes, modes, channels, size, size)
+
+
+def to_float(images: Tensor) -> Tensor:
+    return images / 127.5 - 1
+
+
+def load(path: Path | None, size: int, least: int = 1) -> Dataset:
+    """Reads `path`, or weaves plaids. Every class must have `least` images."""
+    if path is None:
+        return plaids(size)
+    if not path.is_dir():
+        raise SystemExit(f"--data {path} is not a folder")
+    dataset = (idx_files if any(path.glob("train-images*idx3-ubyte*")) else class_folders)(
+        path, size
+    )
+    for name, count in zip(dataset.classes, dataset.labels.bincount().tolist(), strict=True):
+        if count < least:
+            raise SystemExit(f"class {name!r} has {count} images, and needs {least} or more")
+    return dataset
+
+
+def plaids(size: int, copies: int = 32) -> Dataset:
+    """A class is a palette. Its 16 modes pair a sett for the warp with a sett for the weft."""
+    thread = torch.arange(size)
+    setts = torch.tensor([[int(digit) for digit in sett] for sett in SETTS])[:, thread // 2 % 8]
+    yarn = torch.tensor(list(PALETTES.values()), dtype=torch.float32)[:, setts].transpose(2, 3)
+    warp, weft = yarn[:, :, None, :, None, :], yarn[:, None, :, :, :, None]
+    twill = 0.4 + 0.2 * ((thread[:, None] + thread) // 2 % 2)  # How much of the warp shows.
+    modes = (twill * warp + (1 - twill) * weft).flatten(1, 2)
+    images = modes.flatten(0, 1).repeat_interleave(copies, 0)
+    generator = torch.Generator().manual_seed(0)
+    light = 1 + 0.04 * torch.randn(len(images), 1, 1, 1, generator=generator)
+    images = images * light + 4 * torch.randn(images.shape, generator=generator)
+    labels = torch.arange(len(modes)).repeat_interleave(len(images) // len(modes))
+    return Dataset(images.clamp(0, 255).byte(), labels, list(PALETTES), modes.byte())
+
+
+def idx_files(folder: Path, size: int) -> Dataset:
+    """Reads the training set of MNIST or Fashion-MNIST, packed with gzip or not."""
+
+    def read(pattern: str, rank: int) -> Tensor:
+        path = min((p for p in folder.glob(pattern) if p.is_file()), default=folder / pattern)
+        try:
+            raw = gzip.decompress(path.read_bytes()) if path.suffix == ".gz" else path.read_bytes()
+            shape = np.frombuffer(raw, ">u4", rank, offset=4)
+            return torch.tensor(np.frombuffer(raw, np.uint8, offset=4 + 4 * rank).reshape(shape))
+        except (OSError, EOFError, ValueError) as error:
+            raise SystemExit(f"cannot read {path}: {error}") from None
+
+    images, labels = read("train-images*idx3-ubyte*", 3), read("train-labels*idx1-ubyte*", 1)
+    if len(images) != len(labels):
+        raise SystemExit(f"{folder} has {len(images)} images but {len(labels)} labels")
+    classes, labels = labels.unique(return_inverse=True)
+    images = F.interpolate(images[:, None], size, mode="bilinear", antialias=True)
+    return Dataset(images, labels, [str(c) for c in classes.tolist()])
+
+
+def class_folders(root: Path, size: int) -> Dataset:
+    """Crops images to their central square. Hidden files and other file types are passed over."""
+    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
+    found = sorted(
+        path.relative_to(root) for folder in root.iterdir() for path in folder.rglob("*")
+    )
+    visible = [f for f in found if not any(part.startswith(".") for part in f.parts)]
+    files = [f for f in visible if f.suffix.lower() in suffixes]
+    if not files:
+        raise SystemExit(f"--data {root} has no subfolder with images: it needs one for each class")
+    classes, labels = np.unique([f.parts[0] for f in files], return_inverse=True)
+    images = np.stack([read_image(root / f, size) for f in tqdm(files, "reading", leave=False)])
+    return Dataset(
+        torch.from_numpy(images).permute(0, 3, 1, 2), torch.tensor(labels), classes.tolist()
+    )
+
+
+def read_image(path: Path, size: int) -> np.ndarray:
+    try:
+        with Image.open(path) as stored:
+            image = ImageOps.exif_transpose(stored)
+            if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white.
+                image = Image.fromarray(np.asarray(image) / 257 + 0.5)
+            return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size)))
+    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
+        raise SystemExit(f"cannot read {path}: {error}") from None

@@ -1,0 +1,132 @@
+"""The MMM loss: how far the singular values of the minor modes fall short of the data's.
+
+A sample's minor mode is its difference from the mean of its condition.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from modegan.ops import tensors
+from modegan.ops.dispatch import Gradients, Op, pull_back
+
+_TIE = 1e-4  # Log singular values closer than this are equal but for rounding.
+_TINY = 1e-30
+
+
+class Batch(NamedTuple):
+    """Several draws, grouped by place in the batch, or one draw, grouped by `labels`."""
+
+    draws: list[Tensor]
+    labels: Tensor | None
+
+    def rows(self) -> tuple[Tensor, Tensor]:
+        """Returns all samples as (samples, features), and the condition of each, from 0."""
+        x = tensors.widen(tensors.flatten(torch.cat(self.draws)))
+        if self.labels is not None:
+            return x, tensors.group_ids(self.labels)
+        return x, torch.arange(len(x), device=x.device) % len(self.draws[0])
+
+    def most_directions(self) -> int:
+        """The rank that the minor modes can reach, whatever the labels are."""
+        n = self.draws[0].shape[0]
+        return len(self.draws) * n - (n if self.labels is None else 1)
+
+
+def spectrum(batch: Batch) -> tuple[Tensor, Tensor]:
+    """Returns the squared singular values, largest first, and how many can differ from zero.
+
+    They are scaled so that the mean of those is the elements' variance within a condition.
+    """
+    x, ids = batch.rows()
+    minor = x - tensors.group_mean(x, ids)
+    freedom, features = len(x) - 1 - ids.max(), x.shape[1]
+    rank = freedom.clamp_max(features)
+    with torch.autocast(x.device.type, enabled=False):
+        gram = minor.T @ minor if features < len(x) else minor @ minor.T
+    size = gram.detach().trace()
+    if features >= len(x):
+        # Each condition's mean gives an eigenvalue of zero. Equal eigenvalues have no second
+        # derivative, so these are moved to distinct negative ones.
+        same = ids[:, None] == ids
+        gram = gram - same * (0.01 * size * (len(x) + ids) / (len(x) * same.sum(1)))
+    # LAPACK raises on NaN, so NaN goes round it.
+    values = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0)).flip(0).clamp_min(0) + 0 * size
+    return values * rank / (freedom * features), rank
+
+
+def shortfall(values: Tensor, wanted: Tensor | None, variance: Tensor | None, eps: float) -> Tensor:
+    """relu(log s_real - log s), or -log s, from the squares of s, and real's variance."""
+    if wanted is None or variance is None:
+        return -(values + eps**2).log() / 2
+    floor = eps**2 * variance + _TINY
+    return F.threshold(((wanted + floor).log() - (values + floor).log()) / 2, _TIE, 0)
+
+
+def reference(
+    fakes: list[Tensor],
+    labels: Tensor | None,
+    reals: list[Tensor],
+    real_labels: Tensor | None,
+    eps: float,
+    *layouts: bool,
+) -> tuple[Tensor, Tensor]:
+    values, rank = spectrum(Batch(fakes, labels))
+    place = torch.arange(len(values), device=values.device)
+    wanted = variance = None
+    if reals:
+        data, data_rank = spectrum(Batch([x.detach() for x in reals], real_labels))
+        variance = (data.sum() / data_rank).to(values.dtype)
+        wanted = variance * _at_rank(data / (variance + _TINY), data_rank, place, rank).to(
+            values.dtype
+        )
+    loss = (shortfall(values, wanted, variance, eps) * (place < rank)).sum() / rank
+    return loss, loss.new_empty(0)
+
+
+def _at_rank(data: Tensor, data_rank: Tensor, place: Tensor, rank: Tensor) -> Tensor:
+    """Estimates the spectrum, of mean 1, that the data would have in a batch of another rank.
+
+    The variance of the eigenvalues grows in proportion to their number. So the data's are read at
+    the new quantiles, and their logarithms are stretched as a log-normal's would be. They shrink
+    only half as far, because what comes from samples of unequal size stays.
+    """
+    spread = (data.square().sum() / data_rank - 1).clamp_min(1e-6)
+    stretch = (torch.log1p(spread * rank / data_rank) / torch.log1p(spread)).sqrt()
+    quantiles = data[((2 * place + 1) * data_rank // (2 * rank)).clamp_max(len(data) - 1)]
+    stretched = quantiles.pow(torch.maximum(stretch, stretch.sqrt())) * (place < rank)
+    return stretched * rank / (stretched.sum() + _TINY)
+
+
+def _fake(fakes: list[Tensor], labels: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+    """The second output is the loss's gradient by the kernel's Gram matrix."""
+    loss, side = (
+        fakes[0].new_empty((), dtype=tensors.wide_dtype(fakes[0])),
+        Batch(fakes, labels).most_directions(),
+    )
+    return loss, loss.new_empty(side, side)
+
+
+def _gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
+    grads = _backward.differentiable(*args)
+    return [*grads, *[None] * (len(needs) - len(grads))]
+
+
+_backward = Op(
+    "mmm_backward",
+    lambda grad, _, fakes, *rest: pull_back(reference, grad, fakes, *rest)[: len(fakes)],
+    lambda grad, _, fakes, *rest: [tensors.empty(x, x.shape, rest[-2]) for x in fakes],
+)
+_op = Op("mmm", reference, _fake, _gradient, extra_output=True)
+
+
+def mmm(fake: Batch, real: Batch | None, eps: float) -> Tensor:
+    """Returns the loss of the whole batch. Each side needs a condition with several samples."""
+    other, x = real or fake, fake.draws[0]
+    args = fake.draws, fake.labels, real.draws if real else [], other.labels if real else None, eps
+    # With many small samples, such as points in the plane, the reference is linear in their number.
+    if max(fake.most_directions(), other.most_directions()) * x.shape[0] > x.numel():
+        return reference(*args)[0]
+    return _op(*args, tensors.is_channels_last(x), tensors.is_channels_last(other.draws[0]))[0]

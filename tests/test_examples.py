@@ -1,0 +1,99 @@
+"""The quickstart, its data and its scores, and the benchmark's peers."""
+
+import gzip
+import sys
+
+import contests
+import numpy as np
+import pytest
+import quickstart
+import run
+import torch
+from common import data, report
+from PIL import Image
+
+
+def write_idx(folder, pack):
+    arrays = {
+        "images-idx3": np.arange(16 * 28 * 28).reshape(16, 28, 28),
+        "labels-idx1": np.arange(16) % 2 * 5,
+    }
+    for name, array in arrays.items():
+        raw = (
+            np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
+            + array.astype("u1").tobytes()
+        )
+        path = folder / f"train-{name}-ubyte{'.gz' * pack}"
+        path.write_bytes(gzip.compress(raw) if pack else raw)
+
+
+def write_images(root, count):
+    for name in ("cats", "狗 dogs"):
+        (root / name).mkdir()
+        for i in range(count):
+            Image.effect_noise((40, 33 + i), 50).save(root / name / f"{i}.png")
+
+
+@pytest.mark.parametrize("kind", ["plaids", "folders", "idx", "gzip"])
+def test_quickstart_runs(kind, tmp_path, monkeypatch, capsys):
+    if kind == "folders":
+        write_images(tmp_path, 5)
+    elif kind != "plaids":
+        write_idx(tmp_path, kind == "gzip")
+    options = [] if kind == "plaids" else ["--data", str(tmp_path)]
+    monkeypatch.setattr(
+        sys, "argv", ["quickstart", "--steps", "3", "--out", str(tmp_path / "out"), *options]
+    )
+    quickstart.main()
+    rows = [line for line in capsys.readouterr().out.splitlines() if "MMMLoss" in line]
+    assert len(rows) == 2 and "nan" not in "".join(rows)
+    with Image.open(tmp_path / "out" / "samples.png") as picture:
+        assert picture.width > 3 * 2 * 32
+
+
+def test_folders_as_people_keep_them(tmp_path):
+    grey = np.add.outer(np.arange(32) * 6, np.arange(32)).astype("u1")
+    image, folder = Image.fromarray(grey), tmp_path / "a" / "deeper"
+    folder.mkdir(parents=True)
+    image.save(folder / "grey.PNG")
+    image.convert("RGBA").save(folder / "alpha.png")
+    image.convert("P").save(folder / "palette.gif")
+    Image.fromarray(grey.astype("u2") * 257).save(folder / "16-bit.png")
+    exif = Image.Exif()
+    exif[0x112] = 6
+    image.rotate(90).save(folder / "turned.png", exif=exif)
+    (tmp_path / ".ipynb_checkpoints").mkdir()
+    image.save(tmp_path / ".ipynb_checkpoints" / "copy.png")
+    for stray in ("._grey.png", "Thumbs.db", "notes.txt"):
+        (folder / stray).write_text("not an image")
+    dataset = data.load(tmp_path, 32)
+    assert dataset.classes == ["a"]
+    assert torch.equal(dataset.images, torch.tensor(grey).expand(5, 3, 32, 32))
+
+
+def test_bad_data_is_named(tmp_path):
+    with pytest.raises(SystemExit, match="missing is not a folder"):
+        data.load(tmp_path / "missing", 32)
+    with pytest.raises(SystemExit, match="no subfolder with images"):
+        data.load(tmp_path, 32)
+    write_images(tmp_path, 2)
+    with pytest.raises(SystemExit, match="class 'cats' has 2 images"):
+        data.load(tmp_path, 32, least=4)
+    (tmp_path / "cats" / "broken.jpg").write_text("not an image")
+    with pytest.raises(SystemExit, match=r"broken\.jpg"):
+        data.load(tmp_path, 32)
+
+
+def test_scores_by_hand():
+    real = torch.tensor([[0.0], [1.0], [10.0], [11.0]])
+    fake = torch.tensor([[0.4], [0.4], [4.0]])
+    assert report.diversity([real], [real / 4]) == pytest.approx(0.25)
+    assert report.coverage([real], [fake], k=1) == 0.5
+    assert report.modes_found(real[None], [fake]) == 1
+
+
+def test_the_benchmarks_peers_compute_the_same(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    first_of_each = {(c.op, *c.contenders): c for c in reversed(list(contests.contests()))}
+    for contest in first_of_each.values():
+        assert "modegan" in run.prepare(contest, torch.channels_last)  # Exits on a mismatch.

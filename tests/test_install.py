@@ -1,0 +1,81 @@
+"""Builds of a copy of the source, and what importing them does."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import modegan
+
+ROOT = Path(__file__).parent.parent
+PROGRAM = """
+import sys, torch
+before = set(sys.modules)
+import modegan
+assert {name.split(".")[0] for name in set(sys.modules) - before} <= {"modegan", "torch"}
+assert "torch._dynamo" not in sys.modules
+print("imported", modegan.build_info().cpu, file=sys.stderr)
+x = torch.randn(4, 2, 3, 3, requires_grad=True)
+for _ in range(2):
+    modegan.MMMLoss()(modegan.PixelNorm()(modegan.ResizeConv2d(2, 2)(x))).backward()
+assert x.grad.any()
+"""
+
+
+def python(*args, cwd, **env):
+    command = [sys.executable, *map(str, args)]
+    return subprocess.run(command, cwd=cwd, env=os.environ | env, capture_output=True, text=True)
+
+
+@pytest.fixture
+def source(tmp_path):
+    folder = tmp_path / "a checkout"
+    for name in ("modegan", "csrc"):
+        shutil.copytree(ROOT / name, folder / name)
+    for name in ("setup.py", "pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, folder)
+    return folder
+
+
+def install(source, compiler):
+    flags = "--no-deps", "--no-index", "--no-build-isolation", "--target", source.parent / "site"
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # For ninja.
+    return python(
+        "-m", "pip", "install", *flags, source, cwd=source.parent, CXX=compiler, PATH=path
+    )
+
+
+def test_the_native_library_is_under_test():
+    assert modegan.build_info().cpu in ("portable", "avx2", "avx512")
+
+
+def test_import_needs_no_compiler_and_obeys_modegan_cpu():
+    result = python(
+        "-W", "error::UserWarning", "-c", PROGRAM, cwd=ROOT, PATH="", MODEGAN_CPU="portable"
+    )
+    assert (result.returncode, result.stderr) == (0, "imported portable\n")
+    assert "got 'sse9'" in python("-c", PROGRAM, cwd=ROOT, MODEGAN_CPU="sse9").stderr
+
+
+def test_install_without_a_compiler_warns_once_at_first_use(source):
+    assert install(source, "no-such-compiler").returncode == 0
+    result = python("-W", "always::UserWarning", "-c", PROGRAM, cwd=source.parent / "site")
+    assert result.returncode == 0
+    assert result.stderr.startswith("imported None\n")
+    assert result.stderr.count("install g++") == 1
+
+
+def test_a_compiler_that_fails_fails_the_install(source):
+    result = install(source, "false")
+    assert result.returncode != 0
+    assert "ninja: build stopped" in result.stdout + result.stderr
+
+
+def test_install_with_a_compiler_is_native_inside_the_checkout_and_out(source):
+    assert install(source, "c++").returncode == 0
+    for folder in (source, source.parent / "site"):
+        result = python("-c", PROGRAM, cwd=folder)
+        assert (result.returncode, result.stderr) == (0, f"imported {modegan.build_info().cpu}\n")

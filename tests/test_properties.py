@@ -1,0 +1,224 @@
+"""Generated shapes, layouts, dtypes and labels against float64 oracles, and the invariances."""
+
+import math
+
+import pytest
+import torch
+from cases import (
+    DTYPES,
+    LAYOUTS,
+    Case,
+    assert_matches_oracle,
+    assert_near,
+    laid_out,
+    norm,
+    resize,
+    seeking,
+    stddev,
+)
+from hypothesis import assume, given
+from hypothesis import strategies as st
+
+from modegan import functional
+
+dtypes, layouts = st.sampled_from(DTYPES), st.sampled_from(LAYOUTS)
+sample_shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
+seeds = st.integers(0, 2**16)
+integers = st.integers(-(2**63), 2**63 - 1)
+
+
+@st.composite
+def labellings(draw, least=1):
+    names = draw(st.lists(integers, min_size=1, max_size=5, unique=True))
+    return torch.tensor(draw(st.lists(st.sampled_from(names), min_size=least, max_size=12)))
+
+
+repeating = labellings(least=6)  # Five names cannot fill six places without a repeat.
+
+
+def check(case, dtype, data):
+    """Every tensor, the gradient too, gets its own layout."""
+    torch.manual_seed(data.draw(seeds))
+    inputs = [laid_out(x.detach(), data.draw(layouts)).requires_grad_() for x in case.inputs(dtype)]
+    # A result can cancel to nothing, so errors are also allowed relative to the inputs' size of 1.
+    assert_matches_oracle(case, inputs, data.draw(layouts), scale=1.0)
+
+
+@given(
+    x=st.tuples(st.integers(1, 4), st.integers(1, 40), st.integers(1, 13), st.integers(1, 19)),
+    outputs=st.integers(1, 40),
+    kernel=st.tuples(*[st.sampled_from([1, 3, 5, 7])] * 2),
+    scale=st.integers(1, 4),
+    mode=st.sampled_from([("nearest", None), ("bilinear", False), ("bilinear", True)]),
+    padding=st.sampled_from(["zeros", "reflect", "replicate"]),
+    bias=st.booleans(),
+    dtype=dtypes,
+    data=st.data(),
+)
+def test_resize_conv(path, x, outputs, kernel, scale, mode, padding, bias, dtype, data):
+    assume(
+        padding != "reflect" or all(k // 2 < s * scale for k, s in zip(kernel, x[2:], strict=True))
+    )
+    if path == "reference" and dtype.itemsize == 2:
+        dtype = torch.float32  # PyTorch's two ops round in between.
+    options = dict(scale_factor=scale, mode=mode[0], align_corners=mode[1], padding_mode=padding)
+    check(resize("", x, (outputs, x[1], *kernel), bias, **options), dtype, data)
+
+
+@pytest.mark.parametrize(
+    "weight, options",
+    [
+        ((6, 2, 3, 3), dict(groups=2)),
+        ((3, 4, 4, 2), dict()),
+        ((3, 4, 2, 3), dict(padding_mode="reflect")),
+        ((3, 4, 3, 3), dict(padding_mode="circular", mode="bilinear")),
+        ((3, 4, 3, 3), dict(scale_factor=1.5)),
+        ((3, 4, 3, 3), dict(scale_factor=(1, 2))),
+        *[((3, 4, 3, 3), dict(scale_factor=scale)) for scale in (2.0, 5, 6, 7, 8, 9)],
+    ],
+    ids=str,
+)
+@pytest.mark.filterwarnings("ignore:Using padding='same' with even")
+def test_resize_conv_with_rare_arguments(weight, options):
+    case = resize("", (2, 4, 5, 30), weight, **options)
+    assert_matches_oracle(case, case.inputs())
+
+
+@pytest.mark.parametrize("trained", [(0,), (1,), (2,), (0, 2), (1, 2)], ids=str)
+def test_resize_conv_with_frozen_inputs(trained):
+    case = resize("", (2, 3, 3, 2), (2, 3, 3, 3))
+    inputs = [x.requires_grad_(i in trained) for i, x in enumerate(case.inputs())]
+    assert torch.autograd.gradcheck(case, inputs)
+    assert torch.autograd.gradgradcheck(case, inputs)
+
+
+@given(
+    st.integers(1, 5),
+    st.integers(1, 70),
+    sample_shapes,
+    st.sampled_from([None, 0.0, 0.2, -1.0]),
+    dtypes,
+    st.data(),
+)
+def test_pixel_norm(path, n, channels, pixels, slope, dtype, data):
+    # With few channels, a smaller eps makes the true gradient a difference of huge terms.
+    eps = 1e-8 if channels > 16 else 1e-2
+    check(norm("", (n, channels, *pixels), negative_slope=slope, eps=eps), dtype, data)
+
+
+@given(
+    labellings(),
+    st.booleans(),
+    st.none() | st.integers(1, 6),
+    st.integers(1, 40),
+    sample_shapes,
+    dtypes,
+    st.data(),
+)
+def test_minibatch_stddev(path, labels, labelled, size, channels, pixels, dtype, data):
+    options = dict(labels=labels if labelled else None, group_size=size)
+    check(stddev("", (len(labels), channels, *pixels), **options), dtype, data)
+
+
+@given(
+    st.integers(2, 4),
+    st.integers(1, 5),
+    sample_shapes,
+    st.sampled_from(["mean", "none"]),
+    dtypes,
+    st.data(),
+)
+def test_mode_seeking(path, m, n, shape, reduction, dtype, data):
+    check(seeking("", (n, 6, *shape), m, reduction=reduction), dtype, data)
+
+
+@given(
+    st.integers(2, 4),
+    repeating,
+    st.sampled_from(["draws", "labels", "one"]),
+    sample_shapes,
+    st.booleans(),
+    st.data(),
+)
+def test_mmm(path, m, labels, form, shape, with_real, data):
+    torch.manual_seed(data.draw(seeds))
+    shapes = [(len(labels), *shape)] * (m if form == "draws" else 1)
+    pack = list if form == "draws" else lambda tensors: tensors[0]
+    real = pack([1.2 * torch.randn(s, dtype=torch.float64) for s in shapes]) if with_real else None
+    labels = labels if form == "labels" else None
+    case = Case("", "mmm_loss", "", shapes, lambda f, *x: f(pack(x), labels, real=real))
+    check(case, torch.float64, data)
+
+
+@given(
+    repeating, sample_shapes, st.sampled_from(["spectral", "printed"]), st.integers(2, 12), seeds
+)
+def test_order_and_names_of_samples_do_not_matter(path, labels, shape, form, reals, seed):
+    torch.manual_seed(seed)
+    x, real = (torch.randn(n, 2, *shape, dtype=torch.float64) for n in (len(labels), reals))
+    order, same = torch.randperm(len(x)), torch.zeros(reals, dtype=torch.int8)
+    renamed = ~labels[order]  # One to one, and reverses their order.
+    before = functional.mmm_loss(x, labels, real=2 * real, real_labels=same, form=form)
+    after = functional.mmm_loss(
+        x[order], renamed, real=2 * real.flip(0), real_labels=same, form=form
+    )
+    assert_near(after, before, 1e-9, scale=1.0)
+    assert_near(
+        functional.minibatch_stddev(x[order], renamed),
+        functional.minibatch_stddev(x, labels)[order],
+        1e-12,
+    )
+
+
+@given(st.integers(2, 4), st.integers(1, 5), seeds)
+def test_order_of_draws_does_not_matter(path, m, n, seed):
+    torch.manual_seed(seed)
+    x, z = torch.randn(2, m, n, 30, dtype=torch.float64)
+    draws, rows = torch.randperm(m), torch.randperm(n)
+    for loss in (
+        lambda x, z: functional.mmm_loss(list(x), reduction="none"),
+        lambda x, z: functional.mode_seeking_loss(list(x), list(z), reduction="none"),
+    ):
+        assert_near(loss(x[draws][:, rows], z[draws][:, rows]), loss(x, z)[rows], 1e-10, scale=1.0)
+
+
+@given(repeating, st.floats(1e-4, 1e4), st.floats(-10, 10), seeds)
+def test_scale_invariances(path, labels, scale, shift, seed):
+    torch.manual_seed(seed)
+    x, y = torch.randn(2, len(labels), 3, 4, 4, dtype=torch.float64)
+    moved_x, moved_y = (x + shift) * scale, (y + shift) * scale
+    tiny = 1e-30
+    pairs = [
+        (
+            functional.mmm_loss(moved_x, labels, real=3 * moved_y),
+            functional.mmm_loss(x, labels, real=3 * y),
+        ),
+        (
+            functional.mmm_loss(moved_x, labels, eps=1e-12),
+            functional.mmm_loss(x, labels, eps=1e-12) - math.log(scale),
+        ),
+        (functional.pixel_norm(x * scale, tiny, 0.2), functional.pixel_norm(x, tiny, 0.2)),
+        (
+            functional.minibatch_stddev(moved_x, labels, eps=tiny)[:, -1] / scale,
+            functional.minibatch_stddev(x, labels, eps=tiny)[:, -1],
+        ),
+        (
+            functional.mode_seeking_loss([moved_x, moved_y], [y * scale, -y * scale]),
+            functional.mode_seeking_loss([x, y], [y, -y]),
+        ),
+    ]
+    for got, want in pairs:
+        assert_near(got, want, 1e-9, scale=1.0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
+def test_every_half_value_converts_as_in_pytorch(dtype, path):
+    """A 1x1 kernel at scale 1 is one exact product, so all that remains is the rounding."""
+    if path == "reference":
+        pytest.skip("the conversions belong to the kernels")
+    x = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, 256, 256)
+    for factor in (1.0, 1.5, 0.3, 77.0):
+        weight = torch.full((1, 1, 1, 1), factor, dtype=dtype)
+        got = functional.resize_conv2d(x, weight, scale_factor=1)
+        want = (x.float() * weight.float()).to(dtype)
+        torch.testing.assert_close(got, want, rtol=0, atol=0, equal_nan=True)
