@@ -5,6 +5,8 @@
 //
 // Both passes over pixels take a run of features at a time: they form its contrasts in cache, as
 // [contrast][feature], and multiply them there.
+#include <array>
+
 #include "cpu/groups.h"
 #include "cpu/matrix.h"
 #include "formulas.h"
@@ -51,9 +53,6 @@ struct Plan {
         const A scale = norm(k), step = A(1) / (k + 1);
         const bool last = k + 1 == members.size();
         for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
-          // The runs are too short and too many for the processor to see the next one coming.
-          __builtin_prefetch(x + i + kRun, 0, 2);
-          if (k == 1) __builtin_prefetch(first + i + kRun, 0, 2);
           const Vec<T> before = k == 1 ? load(first + i, lanes) : load(mean + i);
           const Vec<T> difference = load(x + i, lanes) - before;
           store(out + i, difference * scale);
@@ -68,26 +67,31 @@ struct Plan {
     alignas(64) A later[kRun];  // What a member owes to the contrasts of the members after it.
     for (int64_t g = 0; g < groups.size(); in += (groups[g++].size() - 1) * kPitch) {
       const auto members = groups[g];
-      std::fill_n(later, kRun, 0);
+      T* first = find(grads, members[0], run);
+      if (members.size() == 1) std::fill_n(first, length(run), T{});
       for (size_t k = members.size() - 1; k > 0; --k) {
         T* out = find(grads, members[k], run);
         const A scale = norm(k), share = A(1) / k;
+        const bool last = k + 1 == members.size();
         for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
-          const Vec<T> own = load(in + (k - 1) * kPitch + i) * scale, owed = load(later + i);
+          const Vec<T> own = load(in + (k - 1) * kPitch + i) * scale,
+                       owed = last ? Vec<T>{} : load(later + i);
           store(out + i, own + owed, lanes);
-          store(later + i, owed - own * share);
+          k == 1 ? store(first + i, owed - own, lanes) : store(later + i, owed - own * share);
         });
       }
-      copy(Matrix<A>{later, 0}, Matrix<T>{find(grads, members[0], run), 0}, 1, length(run));
     }
   }
 };
 
 // Adds the products of kDotRows rows from a with kDotColumns rows from b to a tile of sums.
-template <class A>
-void add_dots(const A* a, const A* b, int64_t stride, int64_t length, Matrix<double> sums) {
+// Meanwhile it fetches the runs at `next`, so that memory works while the arithmetic does.
+template <class A, class T>
+void add_dots(const A* a, const A* b, int64_t stride, int64_t length, Matrix<double> sums,
+              std::array<T*, 2> next) {
   Vec<A> dots[kDotRows][kDotColumns] = {};
   for (int64_t i = 0; i < length; i += kLanes<A>) {
+    for (T* run : next) __builtin_prefetch(run + i, 0, 2);
     MODEGAN_UNROLL
     for (int r = 0; r < kDotRows; ++r) {
       MODEGAN_UNROLL
@@ -107,6 +111,7 @@ void forward(const ContrastGram& args) {
   using A = Wide<T>;
   const Plan<T> plan(args);
   const int64_t side = round_up(plan.rank, kDotRows), stride = plan.kPitch;
+  const int64_t samples = args.draws.count * args.draws.batch;
   const int64_t parts = std::min(plan.runs, thread_count());
   std::vector<double> sums(parts * side * side);
   parallel_for(parts, side * args.draws.features / parts, [&](int64_t begin, int64_t end) {
@@ -115,10 +120,15 @@ void forward(const ContrastGram& args) {
       const Matrix<double> mine{sums.data() + part * side * side, side};
       for (int64_t run = plan.runs * part / parts; run < plan.runs * (part + 1) / parts; ++run) {
         plan.form(run, contrasts);
+        int64_t fetched = 0;
+        const auto next = [&] {
+          return plan.find(args.draws.data, std::min(fetched++, samples - 1),
+                           std::min(run + 1, plan.runs - 1));
+        };
         for (int64_t r = 0; r < side; r += kDotRows)
           for (int64_t c = 0; c < r + kDotRows; c += kDotColumns)
-            add_dots<A>(contrasts + r * stride, contrasts + c * stride, stride, plan.length(run),
-                        mine.from(r, c));
+            add_dots<A, T>(contrasts + r * stride, contrasts + c * stride, stride, plan.length(run),
+                           mine.from(r, c), {next(), next()});
       }
     }
   });

@@ -47,13 +47,14 @@ def check_list(name: str, draws: object) -> None:
 
 def by_scale(name: str, draws: Sequence[Draw]) -> list[list[Tensor]]:
     """Checks draws, and rearranges them as [scale][draw]."""
-    nested = [list(draw) if isinstance(draw, (list, tuple)) else [draw] for draw in draws]
+    nested = [draw if isinstance(draw, (list, tuple)) else (draw,) for draw in draws]
     counts = [len(draw) for draw in nested]
-    if not counts or min(counts) == 0 or min(counts) != max(counts):
+    if not counts or not 0 < min(counts) == max(counts):
         raise ValueError(f"every draw of {name} needs the same number of scales, got {counts}")
     scales: list[list[Tensor]] = [list(scale) for scale in zip(*nested, strict=True)]
     for scale in scales:
         check_draws(name, scale)
+    for scale in scales[1:]:
         if scale[0].shape[0] != scales[0][0].shape[0]:
             sizes = f"{len(scales[0][0])} and {len(scale[0])}"
             raise ValueError(f"the scales of {name} must have one batch size, got {sizes}")

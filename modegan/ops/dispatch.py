@@ -6,11 +6,13 @@ derivatives into silent zeros, and its handling of tensor lists costs more than 
 
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from modegan.ops import library
 
@@ -18,24 +20,26 @@ Gradients = Sequence[Tensor | None]
 
 _REGISTRY = torch.library.Library("modegan", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
+# Every argument is one of these, a tensor, or a list of tensors.
+_OPTIONS = (bool, float, int, type(None), torch.SymBool, torch.SymFloat, torch.SymInt)
 _warned = False
 
 
 def _tensors(args: Iterable[Any]) -> list[Tensor]:
     found = []
     for arg in args:
-        if isinstance(arg, Tensor):
-            found.append(arg)
-        elif isinstance(arg, list):
+        if type(arg) is list:
             found += arg
+        elif type(arg) not in _OPTIONS:
+            found.append(arg)
     return found
 
 
-def _refill(args: Iterable[Any], values: Iterable[Any], kind: type = Tensor) -> list[Any]:
-    """Returns args with `values` in the places of its tensors, or of its `kind` of stand-ins."""
+def _refill(args: Iterable[Any], values: Iterable[Any]) -> list[Any]:
+    """Returns args with `values` in the places of its tensors, or of their stand-ins."""
     take = iter(values).__next__
     return [
-        take() if isinstance(arg, kind) else [take() for _ in arg] if type(arg) is list else arg
+        arg if type(arg) in _OPTIONS else [take() for _ in arg] if type(arg) is list else take()
         for arg in args
     ]
 
@@ -50,7 +54,7 @@ def _native(tensors: list[Tensor]) -> bool:
         if not tensor.is_cpu or type(tensor) not in _PLAIN:
             return False
     # An exported graph has to run where modegan is not installed.
-    if torch.compiler.is_exporting() or torch._C._is_tracing() or _transformed():
+    if torch.compiler.is_exporting() or is_tracing() or _transformed():
         return False
     if not library.LOADED and not torch.compiler.is_compiling() and not _warned:
         _warned = True
@@ -134,15 +138,12 @@ class Op:
             return self.kernel(*args)
 
 
-class _Saved:
-    """Stands for a tensor among an op's arguments while autograd holds it."""
-
-
 class _Derivative(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, op: Op, args: tuple[Any, ...], *tensors: Tensor) -> Any:
         result = op.run(args)
-        ctx.op, ctx.args = op, _refill(args, [_Saved()] * len(tensors))
+        # Tensors are held by autograd alone, so that it can free, offload or recompute them.
+        ctx.op, ctx.args = op, _refill(args, repeat(...))
         if op.extra_output:
             ctx.mark_non_differentiable(result[1])
             tensors += (result[1],)
@@ -152,7 +153,7 @@ class _Derivative(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         op, saved = ctx.op, ctx.saved_tensors
-        args = _refill(ctx.args, saved, _Saved)
+        args = _refill(ctx.args, saved)
         if op.gradient is None:
             return None, None, *pull_back(op.reference, list(grads), *args)
         if op.extra_output:

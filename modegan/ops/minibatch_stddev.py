@@ -52,4 +52,4 @@ def minibatch_stddev(
         raise ValueError(f"x needs at least one channel, got shape {tuple(x.shape)}")
     if labels is not None:
         labels = tensors.checked_labels("labels", labels, x)
-    return _op(x, labels, group_size or 0, eps, tensors.is_channels_last(x))
+    return _op(x, labels, group_size or 0, float(eps), tensors.is_channels_last(x))

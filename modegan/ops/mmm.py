@@ -125,7 +125,13 @@ _op = Op("mmm", reference, _fake, _gradient, extra_output=True)
 def mmm(fake: Batch, real: Batch | None, eps: float) -> Tensor:
     """Returns the loss of the whole batch. Each side needs a condition with several samples."""
     other, x = real or fake, fake.draws[0]
-    args = fake.draws, fake.labels, real.draws if real else [], other.labels if real else None, eps
+    args = (
+        fake.draws,
+        fake.labels,
+        real.draws if real else [],
+        other.labels if real else None,
+        float(eps),
+    )
     # With many small samples, such as points in the plane, the reference is linear in their number.
     if max(fake.most_directions(), other.most_directions()) * x.shape[0] > x.numel():
         return reference(*args)[0]

@@ -58,4 +58,4 @@ def mode_seeking(
     fakes: list[Tensor], latents: list[Tensor], eps: float, per_condition: bool
 ) -> Tensor:
     """Returns the loss of the pooled batch, or of each condition."""
-    return _op(fakes, latents, eps, per_condition, is_channels_last(fakes[0]))[0]
+    return _op(fakes, latents, float(eps), per_condition, is_channels_last(fakes[0]))[0]

@@ -26,5 +26,5 @@ def pixel_norm(x: Tensor, eps: float = 1e-8, negative_slope: float | None = None
     """
     check_float("x", x, 2)
     check_eps(eps)
-    slope = 1.0 if negative_slope is None else negative_slope
-    return _op(x, eps, slope, is_channels_last(x))
+    slope = 1.0 if negative_slope is None else float(negative_slope)
+    return _op(x, float(eps), slope, is_channels_last(x))

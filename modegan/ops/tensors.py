@@ -1,5 +1,6 @@
 """Checks, layouts and groups that the ops share."""
 
+import math
 from collections.abc import Sequence
 
 import torch
@@ -30,14 +31,18 @@ def check_device(name: str, x: Tensor, like_name: str, like: Tensor) -> None:
 
 def check_draws(name: str, draws: Sequence[Tensor]) -> None:
     """Checks that draws are tensors (n, ...) with one shape, dtype and device."""
-    for draw in draws:
+    first = draws[0]
+    check_float(name, first, 1)
+    shape = first.shape
+    if 0 in shape and 0 in shape[1:]:
+        raise ValueError(f"samples of {name} are empty: got shape {tuple(shape)}")
+    for draw in draws[1:]:
         check_float(name, draw, 1)
-        check_alike(f"a draw of {name}", draw, "the first", draws[0])
-        if draw.shape != draws[0].shape:
-            shapes = f"{tuple(draws[0].shape)} and {tuple(draw.shape)}"
-            raise ValueError(f"draws of {name} must have one shape, got {shapes}")
-    if 0 in draws[0].shape[1:]:
-        raise ValueError(f"samples of {name} are empty: got shape {tuple(draws[0].shape)}")
+        check_alike(name, draw, "its first draw", first)
+        if draw.shape != shape:
+            raise ValueError(
+                f"draws of {name} must have one shape, got {tuple(shape)} and {tuple(draw.shape)}"
+            )
 
 
 def check_eps(eps: float) -> None:
@@ -74,9 +79,7 @@ def flatten(x: Tensor) -> Tensor:
 
 def is_channels_last(x: Tensor) -> bool:
     """Whether channels are the innermost of x's dimensions, be x dense or a slice."""
-    if x.dim() < 3 or x.stride(1) != 1 or x.shape[1] == 1:
-        return False
-    return any(size > 1 for size in x.shape[2:])
+    return x.dim() > 2 and x.stride(1) == 1 and x.shape[1] > 1 and math.prod(x.shape[2:]) > 1
 
 
 def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
