@@ -1,8 +1,10 @@
-"""Builds the native library with ninja, against the stable ABI of the torch that is installed."""
+"""Builds the native libraries with ninja, against the stable ABI of the torch that is installed."""
 
 import importlib.util
 import os
 import platform
+import re
+import runpy
 import shlex
 import shutil
 import site
@@ -15,8 +17,10 @@ from setuptools import Extension, setup
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
-LIBRARY = Path("modegan", "libmodegan_cpu.so")
+CSRC = ROOT / "csrc"
+CPU, CUDA = "libmodegan_cpu.so", "libmodegan_cuda.so"
 FLAGS = "-std=c++20 -O3 -fPIC -fvisibility=hidden -fno-math-errno -ffp-contract=fast -Wall"
+NVCC_FLAGS = "-std=c++20 -O3 --expt-relaxed-constexpr -Xcompiler -fPIC,-fvisibility=hidden"
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020a000000000000"  # 2.10
 
 # Oldest first. The linker keeps the first copy of an inline function that it meets, so in this
@@ -25,6 +29,15 @@ INSTRUCTION_SETS = {"portable": ""}
 if platform.machine() == "x86_64":
     INSTRUCTION_SETS["avx2"] = "-mavx2 -mfma -mf16c"
     INSTRUCTION_SETS["avx512"] = "-mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c"
+
+ARCH_NAMES = {
+    "Volta": "7.0",
+    "Turing": "7.5",
+    "Ampere": "8.0",
+    "Ada": "8.9",
+    "Hopper": "9.0",
+    "Blackwell": "10.0",
+}
 
 
 def find_compiler() -> list[str] | None:
@@ -47,55 +60,117 @@ def find_torch() -> Path | None:
     return next((f for f in folders if (f / "include/torch/csrc/stable/device.h").exists()), None)
 
 
-def ninja_file(compiler: list[str], torch: Path) -> str:
-    """Host code is compiled once, and each kernel once for each instruction set."""
+def find_nvcc(torch: Path) -> str | None:
+    """Returns an nvcc of torch's major CUDA version. When CUDA_HOME is set, only it is tried."""
+    wanted, home = (
+        runpy.run_path(str(torch / "version.py")).get("cuda"),
+        os.environ.get("CUDA_HOME"),
+    )
+    places = [f"{home}/bin/nvcc"] if home else ["nvcc", "/usr/local/cuda/bin/nvcc"]
+    for nvcc in filter(None, map(shutil.which, places if wanted else [])):
+        if f"release {wanted.split('.')[0]}." in subprocess.check_output(
+            [nvcc, "--version"], text=True
+        ):
+            return nvcc
+        print(f"{nvcc} does not match torch's CUDA {wanted}, and is not used", file=sys.stderr)
+    return None
 
-    def command(*words: object) -> str:
-        return shlex.join(map(str, words)).replace("$", "$$")
 
-    def escape(path: Path) -> str:
-        return str(path).replace("$", "$$").replace(" ", "$ ").replace(":", "$:")
+def cuda_targets() -> tuple[list[str], list[str]]:
+    """Returns the architectures to compile for, and those whose PTX to embed, as in "80"."""
+    words = re.split(
+        r"[;,\s]+", os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip(";, ") or "7.5 8.0 9.0+PTX"
+    )
+    archs, ptx = set(), set()
+    for word in words:
+        name = word.removesuffix("+PTX")
+        # The kernels use nothing that a suffix such as the "a" of 9.0a adds.
+        if not (number := re.fullmatch(r"(\d+)\.(\d)[af]?", ARCH_NAMES.get(name, name))):
+            raise SystemExit(
+                f"TORCH_CUDA_ARCH_LIST takes entries like 8.0 or 9.0+PTX, got {word!r}"
+            )
+        archs.add(number[1] + number[2])
+        ptx |= {number[1] + number[2]} if word != name else set()
+    # With the oldest one's PTX, the driver can compile for any GPU that is not listed and is newer.
+    return sorted(archs, key=int), sorted(ptx | {min(archs, key=int)}, key=int)
 
-    include = command("-I", ROOT / "csrc", "-isystem", torch / "include")
+
+def command(*words: object) -> str:
+    return shlex.join(map(str, words)).replace("$", "$$")
+
+
+def ninja_file(compiler: list[str], torch: Path, nvcc: str | None) -> str:
+    cxx = f"{command(*compiler)} {FLAGS} {command(*shlex.split(os.environ.get('CXXFLAGS', '')))}"
+    include = command("-I", CSRC, "-isystem", torch / "include")
+    torch_libraries = f"{command('-L', torch / 'lib')} -ltorch_cpu"
     lines = [
-        f"cxx = {command(*compiler, *shlex.split(os.environ.get('CXXFLAGS', '')))}",
         "rule compile",
-        f"  command = $cxx {FLAGS} {include} $flags -MMD -MF $out.d -c $in -o $out",
+        f"  command = $tool {include} -MD -MF $out.d -c $in -o $out",
         "  depfile = $out.d",
         "  deps = gcc",
         "rule link",
-        f"  command = $cxx -shared $in {command('-L', torch / 'lib')} -ltorch_cpu -o $out",
+        "  command = $tool -shared $in $libraries -o $out",
     ]
-    host = [*sorted(ROOT.glob("csrc/*.cpp")), ROOT / "csrc/cpu/runtime.cpp"]
-    kernels = sorted(set(ROOT.glob("csrc/cpu/*.cpp")) - set(host))
-    jobs = {f"host/{source.stem}.o": (source, STABLE_ABI) for source in host}
+
+    def objects(folder: str, sources: list[Path], tool: str) -> list[str]:
+        names = [f"{folder}/{source.relative_to(CSRC)}.o" for source in sources]
+        for name, source in zip(names, sources, strict=True):
+            escaped = re.sub(r"([$ :])", r"$\1", str(source))
+            lines.extend([f"build {name}: compile {escaped}", f"  tool = {tool}"])
+        return names
+
+    def link(name: str, inputs: list[str], tool: str, libraries: str) -> None:
+        lines.extend(
+            [
+                f"build {name}: link {' '.join(inputs)}",
+                f"  tool = {tool}",
+                f"  libraries = {libraries}",
+            ]
+        )
+
+    # Both libraries get the host code. The CPU one, which is always loaded, also has the schemas.
+    cpu_host = [CSRC / "schemas.cpp", CSRC / "cpu/backend.cpp"]
+    host = objects("host", sorted(set(CSRC.glob("*.cpp")) - set(cpu_host)), f"{cxx} {STABLE_ABI}")
+    cpu = host + objects("host", cpu_host, f"{cxx} {STABLE_ABI}")
+    kernels = sorted(set(CSRC.glob("cpu/*.cpp")) - set(cpu_host))
     for isa, flags in INSTRUCTION_SETS.items():
-        jobs |= {f"{isa}/{s.stem}.o": (s, f"-DMODEGAN_ISA={isa} {flags}") for s in kernels}
-    for target, (source, flags) in jobs.items():
-        lines += [f"build {target}: compile {escape(source)}", f"  flags = {flags}"]
-    lines.append(f"build {LIBRARY.name}: link {' '.join(jobs)}")
+        cpu += objects(isa, kernels, f"{cxx} -DMODEGAN_ISA={isa} {flags}")
+    link(CPU, cpu, cxx, torch_libraries)
+
+    if nvcc:
+        archs, ptx = cuda_targets()
+        codes = [(a, f"sm_{a}") for a in archs] + [(a, f"compute_{a}") for a in ptx]
+        tool = command(nvcc, *[f"-gencode=arch=compute_{arch},code={code}" for arch, code in codes])
+        listed = command(f'-DMODEGAN_ARCHS="{" ".join(f"sm_{a}" for a in archs)}"')
+        cuda = objects(
+            "host", sorted(CSRC.glob("cuda/*.cpp")), f"{cxx} {STABLE_ABI} -DUSE_CUDA {listed}"
+        )
+        cuda += objects("device", sorted(CSRC.glob("cuda/*.cu")), f"{tool} {NVCC_FLAGS}")
+        link(CUDA, host + cuda, tool, f"{torch_libraries} -ltorch_cuda")
     return "\n".join(lines) + "\n"
 
 
 class NinjaBuild(build_ext):
     def run(self) -> None:
         # The checkout gets a copy too: Python started there imports it, not the installed package.
-        targets = [Path(self.build_lib) / LIBRARY, ROOT / LIBRARY]
-        for target in targets:
-            target.unlink(missing_ok=True)
+        packages = [Path(self.build_lib) / "modegan", ROOT / "modegan"]
+        for package in packages:
+            package.mkdir(parents=True, exist_ok=True)
+            for name in (CPU, CUDA):
+                (package / name).unlink(missing_ok=True)
         compiler, torch = find_compiler(), find_torch()
         if compiler is None:
             self.warn("no C++ compiler found: modegan will run its plain PyTorch reference")
             return
         if torch is None:
             raise SystemExit("modegan is built against torch's headers: install torch>=2.11 first")
-        folder = Path(self.build_temp)
+        folder, nvcc = Path(self.build_temp), find_nvcc(torch)
         folder.mkdir(parents=True, exist_ok=True)
-        (folder / "build.ninja").write_text(ninja_file(compiler, torch), encoding="utf-8")
+        (folder / "build.ninja").write_text(ninja_file(compiler, torch, nvcc), encoding="utf-8")
         subprocess.run(["ninja", "-C", folder], check=True)
-        for target in targets:
-            target.parent.mkdir(parents=True, exist_ok=True)
-            shutil.copy(folder / LIBRARY.name, target)
+        for package in packages:
+            for name in (CPU, CUDA) if nvcc else (CPU,):
+                shutil.copy(folder / name, package)
 
 
 setup(

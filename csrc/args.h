@@ -6,6 +6,10 @@
 
 namespace modegan {
 
+// Runs the kernels of the backend that this library was built with.
+template <class Args>
+void run(const Args& args);
+
 enum class DType { float32, float64, bfloat16, float16 };
 
 struct BFloat16 {
@@ -82,16 +86,22 @@ struct MinibatchStdDev : Derivative {
   double eps;
 };
 
+// Held by value, because that is how a CUDA kernel gets them without a copy to the device.
+constexpr int kMostDraws = 64;
+struct Buffers {
+  void* at[kMostDraws];
+};
+
 // `count` buffers of [batch][features].
 struct Draws {
   DType dtype;
   int64_t count, batch, features;
-  const void* const* data;
+  Buffers data;
 };
 
 // Samples, numbered draw by draw, are grouped by label, or without labels by their place in the
 // batch. Each sample after the first of its group gives one contrast. Matrices over contrasts are
-// wide and [side][side], with the contrasts that exist in their top left corner.
+// wide and [side][side]. Which rows stay unused is the backend's choice.
 struct Contrasts {
   Draws draws;
   const int64_t* labels;
@@ -99,29 +109,15 @@ struct Contrasts {
   constexpr int64_t side() const { return draws.count * draws.batch - (labels ? 1 : draws.batch); }
 };
 
-struct ContrastGram : Contrasts {
-  void* gram;
-  int64_t* rank;  // How many contrasts there are.
-};
-
-// Eigenvalues of a Gram matrix, ascending.
-struct Spectrum {
-  DType dtype;
-  const void* values;
-  int64_t rank;
-};
-
-struct MmmLoss {
-  Spectrum fake, real;  // Without real data, real.rank is 0.
-  const void* vectors;  // Of fake's Gram matrix: [eigenvalue][contrast].
+struct Mmm {
+  Contrasts fake, real;  // Without real data, real.draws.count is 0.
   double eps;
-  int64_t side;
   void *loss, *grad_gram;
 };
 
 struct MmmBackward : Contrasts {
   const void *grad, *grad_gram;
-  void* const* grad_draws;
+  Buffers grad_draws;
 };
 
 // Pairs of draws come in the order (0, 1), (0, 2), ..., (1, 2), ...
@@ -132,6 +128,10 @@ struct DrawPairs {
   void* distances;  // Wide: mean absolute differences, [fakes, latents][pairs][batch].
 
   constexpr int64_t pairs() const { return fakes.count * (fakes.count - 1) / 2; }
+  constexpr int64_t pair(int64_t i, int64_t j) const {
+    const int64_t low = i < j ? i : j;
+    return low * (2 * fakes.count - low - 1) / 2 + (i + j - 2 * low) - 1;
+  }
 };
 
 struct ModeSeeking : DrawPairs {
@@ -141,7 +141,7 @@ struct ModeSeeking : DrawPairs {
 
 struct ModeSeekingBackward : DrawPairs {
   const void* grad;
-  void* const* grad_fakes;
+  Buffers grad_fakes;
 };
 
 enum class Padding { zeros, reflect, replicate };
@@ -151,6 +151,9 @@ struct Axis {
   int64_t size, taps, scale;
   bool linear, align_corners;
   Padding padding;
+
+  // How far the inputs of an output position can lie from its own, output / scale.
+  constexpr int64_t reach() const { return ceil_div(taps / 2 + (linear ? scale - 1 : 0), scale); }
 };
 
 // The buffers of a resize-conv each have their own layout. Weights are a batch of `out_channels`

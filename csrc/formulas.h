@@ -1,10 +1,16 @@
-// The arithmetic of the ops, apart from any loop order or memory layout.
+// The arithmetic of the ops, which the CPU and CUDA kernels share.
 // V is a float, a double, or a SIMD vector of either.
 #pragma once
 
 #include <cmath>
 
 #include "args.h"
+
+#ifdef __CUDACC__
+#define MODEGAN_SHARED __host__ __device__ __forceinline__
+#else
+#define MODEGAN_SHARED inline __attribute__((always_inline))
+#endif
 
 namespace modegan {
 
@@ -16,12 +22,12 @@ struct PixelNormFormula {
   A eps, slope, per_channel;
 
   template <class V>
-  constexpr V gate(V x, V value) const {
+  MODEGAN_SHARED V gate(V x, V value) const {
     return x > 0 ? value : value * slope;
   }
 
   template <class V>
-  constexpr void add(const V* in, V* sums) const {
+  MODEGAN_SHARED void add(const V* in, V* sums) const {
     const V a = gate(in[0], in[0]);
     sums[0] += a * a;
     if constexpr (Order >= 1) sums[1] += in[1] * a;
@@ -33,7 +39,7 @@ struct PixelNormFormula {
   }
 
   template <class V, class Sqrt>
-  constexpr void finish(V* sums, Sqrt sqrt) const {
+  MODEGAN_SHARED void finish(V* sums, Sqrt sqrt) const {
     const V inverse_square = 1 / (sums[0] * per_channel + eps);
     sums[0] = sqrt(inverse_square);
     for (int k = 1; k < kSums; ++k) sums[k] *= inverse_square * per_channel;
@@ -41,7 +47,7 @@ struct PixelNormFormula {
   }
 
   template <class V>
-  constexpr void apply(const V* in, const V* sums, V* out) const {
+  MODEGAN_SHARED void apply(const V* in, const V* sums, V* out) const {
     const V a = gate(in[0], in[0]);
     if constexpr (Order == 0) out[0] = sums[0] * a;
     if constexpr (Order == 1) out[0] = gate(in[0], sums[0] * (in[1] - a * sums[1]));
@@ -53,10 +59,88 @@ struct PixelNormFormula {
   }
 };
 
+// Minibatch stddev and its derivatives, for one feature of a group: add() over its members,
+// finish() once, then apply() to each member. With d = x - mean, s = sqrt(mean(d^2) + eps),
+// n members and F features:
+//   order 0  the new channel is the sum over features of s / F
+//   order 1  grad_x = grad_y + c d / s, where c = (grad_y summed over the new channel) / (n F)
+//   order 2  for a cotangent v: grad_x = c (v - mean(v) - d mean(v d) / s^2) / s, and grad_grad_y
+//            is v with the new channel the sum over features of mean(v d) / (s F)
+template <int Order, class A>
+struct StdDevFormula {
+  static constexpr int kSums = Order == 2 ? 3 : 1;
+  A per_member, eps, c;
+
+  // `sum` adds up x - origin. With the first member as origin, an offset costs no precision.
+  template <class V>
+  MODEGAN_SHARED V deviation(V x, V origin, V sum) const {
+    return x - origin - sum * per_member;
+  }
+
+  template <class V>
+  MODEGAN_SHARED void add(V d, V v, V* sums) const {
+    sums[0] += d * d;
+    if constexpr (Order == 2) sums[1] += v, sums[2] += v * d;
+  }
+
+  // Returns this feature's part of the new channel, times F.
+  template <class V, class Sqrt>
+  MODEGAN_SHARED V finish(V* sums, Sqrt sqrt) const {
+    const V s = sqrt(sums[0] * per_member + eps);
+    if constexpr (Order >= 1) sums[0] = 1 / s;
+    if constexpr (Order == 2)
+      return sums[2] *= per_member * sums[0];
+    else
+      return s;
+  }
+
+  // `other` is grad_y at order 1, and v at order 2.
+  template <class V>
+  MODEGAN_SHARED V apply(V d, V other, const V* sums) const {
+    if constexpr (Order == 2)
+      return c * sums[0] * (other - sums[1] * per_member - d * sums[0] * sums[2]);
+    else
+      return other + c * (d * sums[0]);
+  }
+};
+
+// A group of n samples differs from its mean in n - 1 directions. Helmert's contrasts are an
+// orthonormal basis for them, so their Gram matrix has the eigenvalues of the minor modes' own, at
+// a quarter of the work for pairs. Member k > 0 gives sqrt(k / (k + 1)) (x - mean of those before).
+template <class A>
+struct Helmert {
+  A scale, step, share;
+
+  MODEGAN_SHARED explicit Helmert(int64_t k)
+      : scale(std::sqrt(A(k) / (k + 1))), step(A(1) / (k + 1)), share(A(1) / k) {}
+
+  // Also takes x into the running mean. Equal members give exactly zero.
+  template <class V>
+  MODEGAN_SHARED V contrast(V x, V& mean) const {
+    const V difference = x - mean;
+    mean += difference * step;
+    return difference * scale;
+  }
+
+  // The adjoint, last member first. `owed` starts at zero, and ends as the first member's gradient.
+  template <class V>
+  MODEGAN_SHARED V gradient(V grad_contrast, V& owed) const {
+    const V own = grad_contrast * scale, result = own + owed;
+    owed -= own * share;
+    return result;
+  }
+};
+
+// slope times the derivative of |x - y| by x. A NaN slope stays NaN.
+template <class V>
+MODEGAN_SHARED V distance_gradient(V x, V y, V slope) {
+  return x > y ? slope : x < y ? -slope : slope * 0;
+}
+
 // The mode-seeking loss of one condition, or of all of them pooled. Calls on_slope(i, slope) with
 // its derivative by the summed absolute difference of each [pair][condition] that it covers.
 template <class A, class F>
-constexpr double seeking_loss(const DrawPairs& args, int64_t condition, F on_slope) {
+MODEGAN_SHARED double seeking_loss(const DrawPairs& args, int64_t condition, F on_slope) {
   constexpr double kKnee = 0.01;  // Below it, 1 / t goes on as its tangent.
   const int64_t batch = args.fakes.batch, count = args.pairs() * batch;
   const int64_t pooled = args.per_condition ? 1 : batch;
@@ -87,7 +171,8 @@ constexpr double seeking_loss(const DrawPairs& args, int64_t condition, F on_slo
 // The MMM loss from the eigenvalues fake(k) and real(k), largest first. Calls on_slope(k, slope)
 // with its derivative by each of fake's. The reference in modegan/ops/mmm.py explains the steps.
 template <class Fake, class Real, class F>
-double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double eps, F on_slope) {
+MODEGAN_SHARED double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double eps,
+                               F on_slope) {
   constexpr double kTie = 1e-4, kTiny = 1e-30;
   double variance = 0, spread = -1, stretch = 1, total = kTiny, loss = 0;
   const auto stretched = [&](int64_t k) {
@@ -96,8 +181,10 @@ double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double ep
   };
   if (real_rank > 0) {
     for (int64_t k = 0; k < real_rank; ++k) variance += real(k) / real_rank;
-    for (int64_t k = 0; k < real_rank; ++k)
-      spread += std::pow(real(k) / (variance + kTiny), 2) / real_rank;
+    for (int64_t k = 0; k < real_rank; ++k) {
+      const double relative = real(k) / (variance + kTiny);
+      spread += relative * relative / real_rank;
+    }
     spread = std::fmax(spread, 1e-6);
     stretch = std::sqrt(std::log1p(spread * (double(rank) / real_rank)) / std::log1p(spread));
     stretch = std::fmax(stretch, std::sqrt(stretch));
@@ -116,7 +203,7 @@ double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double ep
 
 // Calls f(input, weight) for each input position that one tap reads for one output position.
 template <class F>
-constexpr void for_each_source(const Axis& axis, int64_t output, int64_t tap, F f) {
+MODEGAN_SHARED void for_each_source(const Axis& axis, int64_t output, int64_t tap, F f) {
   const int64_t last = axis.size * axis.scale - 1;
   int64_t at = output + tap - axis.taps / 2;
   if (at < 0 || at > last) {

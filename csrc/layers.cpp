@@ -1,5 +1,4 @@
-// Schemas and host code of pixel norm and minibatch stddev. Each op's `channels_last` argument
-// names the layout in which it works and returns its results.
+// Host code of pixel norm and minibatch stddev.
 #include "tensors.h"
 
 namespace modegan {
@@ -26,16 +25,18 @@ Tensors derive(Args args, Tensors inputs, int64_t new_channels, bool channels_la
   if (args.order != 0) outputs.push_back(allocate(x_sizes, x.scalar_type(), channels_last));
   if (args.order != 1) outputs.push_back(allocate(y_sizes, x.scalar_type(), channels_last));
   for (size_t i = 0; i < outputs.size(); ++i) args.outputs[i] = outputs[i].mutable_data_ptr();
-  if (x.numel() > 0) cpu::run(args);
+  if (x.numel() > 0) run(args);
   return outputs;
 }
 
 Tensors pixel_norm_of(const Tensors& inputs, double eps, double slope, bool channels_last) {
+  const auto device = backend::enter(inputs[0]);
   return derive(PixelNorm{{}, eps, slope}, inputs, 0, channels_last);
 }
 
 Tensors stddev_of(const Tensors& inputs, const std::optional<Tensor>& labels, int64_t group_size,
                   double eps, bool channels_last) {
+  const auto device = backend::enter(inputs[0]);
   const Sizes sizes = sizes_of(inputs[0]);
   check(sizes.size() >= 2 && sizes[1] > 0, "x must have shape (batch, channels > 0, ...), got ",
         sizes);
@@ -60,35 +61,19 @@ struct Orders {
     return {outputs[1], outputs[0]};
   }
 
-  static void define(auto& library, const std::string& name, const std::string& options) {
-    const std::string rest = "Tensor x, " + options + ", bool channels_last) -> ";
-    library.def((name + "(" + rest + "Tensor").c_str());
-    library.def((name + "_backward(Tensor grad, " + rest + "Tensor").c_str());
-    library.def(
-        (name + "_double_backward(Tensor grad_grad, Tensor grad, " + rest + "(Tensor, Tensor)")
-            .c_str());
-  }
-
-  static void implement(auto& library, const std::string& name) {
+  static void implement(StableLibrary& library, const std::string& name) {
     library.impl(name.c_str(), TORCH_BOX(&forward));
     library.impl((name + "_backward").c_str(), TORCH_BOX(&backward));
     library.impl((name + "_double_backward").c_str(), TORCH_BOX(&double_backward));
   }
 };
 
-using PixelNormOps = Orders<pixel_norm_of, double, double, bool>;
-using StdDevOps = Orders<stddev_of, std::optional<Tensor>, int64_t, double, bool>;
-
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(modegan, m) {
-  PixelNormOps::define(m, "pixel_norm", "float eps, float negative_slope");
-  StdDevOps::define(m, "minibatch_stddev", "Tensor? labels, int group_size, float eps");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(modegan, CPU, m) {
-  PixelNormOps::implement(m, "pixel_norm");
-  StdDevOps::implement(m, "minibatch_stddev");
+void implement_layers(StableLibrary& library) {
+  Orders<pixel_norm_of, double, double, bool>::implement(library, "pixel_norm");
+  Orders<stddev_of, std::optional<Tensor>, int64_t, double, bool>::implement(library,
+                                                                             "minibatch_stddev");
 }
 
 }  // namespace modegan

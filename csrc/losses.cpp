@@ -1,180 +1,135 @@
-// Schemas and host code of the two diversity losses.
-#include <cmath>
-
+// Host code of the two diversity losses.
 #include "tensors.h"
 
 namespace modegan {
 namespace {
 
-// Checks a list of draws, and holds them dense in one layout for as long as a kernel reads them.
+// A checked list of draws, held dense in one layout for as long as a kernel reads them.
 class DenseDraws {
  public:
   DenseDraws(const char* name, const Tensors& draws, size_t least, bool channels_last)
       : channels_last_(channels_last) {
-    check(draws.size() >= least, name, " needs at least ", least, " draws, got ", draws.size());
-    sizes_ = sizes_of(draws[0]);
-    check(!sizes_.empty() && draws[0].numel() > 0, name, " must not be empty, got shape ", sizes_);
-    dtype_ = dtype_of(name, draws[0]);
-    for (const Tensor& draw : draws) {
-      dense_.push_back(expect(name, draw, sizes_, draws[0].scalar_type(), channels_last));
-      data_.push_back(dense_.back().const_data_ptr());
+    check(draws.size() >= least && draws.size() <= kMostDraws, name, " needs ", least, " to ",
+          kMostDraws, " draws, got ", draws.size());
+    const Sizes sizes = sizes_of(draws[0]);
+    check(!sizes.empty() && draws[0].numel() > 0, name, " must not be empty, got shape ", sizes);
+    view = {
+        dtype_of(name, draws[0]), int64_t(draws.size()), sizes[0], draws[0].numel() / sizes[0], {}};
+    for (size_t i = 0; i < draws.size(); ++i) {
+      dense_.push_back(expect(name, draws[i], sizes, draws[0].scalar_type(), channels_last));
+      view.data.at[i] = const_cast<void*>(dense_[i].const_data_ptr());
     }
   }
 
-  int64_t count() const { return data_.size(); }
-  int64_t batch() const { return sizes_[0]; }
-  Sizes distances() const { return {2, count() * (count() - 1) / 2, batch()}; }
-  Draws view() const {
-    return {dtype_, count(), batch(), dense_[0].numel() / batch(), data_.data()};
-  }
-
-  // Allocates a gradient for each draw, and calls fill() with their buffers.
-  template <class F>
-  Tensors gradients(F fill) const {
+  // Allocates a gradient for each draw.
+  Tensors gradients(Buffers& buffers) const {
     Tensors grads;
-    std::vector<void*> data;
-    for (const Tensor& draw : dense_) {
-      grads.push_back(allocate(sizes_, draw.scalar_type(), channels_last_));
-      data.push_back(grads.back().mutable_data_ptr());
+    for (size_t i = 0; i < dense_.size(); ++i) {
+      grads.push_back(allocate(sizes_of(dense_[i]), dense_[i].scalar_type(), channels_last_));
+      buffers.at[i] = grads[i].mutable_data_ptr();
     }
-    fill(data.data());
     return grads;
   }
 
+  ScalarType wide() const { return wide_type(view.dtype); }
+
+  Draws view;
+
  private:
   bool channels_last_;
-  Sizes sizes_;
-  DType dtype_;
   Tensors dense_;
-  std::vector<const void*> data_;
 };
 
 // Draws and the labels that group them.
-struct Grouped {
-  DenseDraws draws;
+struct Grouped : DenseDraws {
   Labels labels;
   Contrasts contrasts;
 
-  Grouped(const char* name, const Tensors& list, const std::optional<Tensor>& groups,
+  Grouped(const char* name, const Tensors& draws, const std::optional<Tensor>& groups,
           bool channels_last)
-      : draws(name, list, 1, channels_last),
-        labels(groups, draws.count() * draws.batch()),
-        contrasts{draws.view(), labels.data()} {
-    check(contrasts.side() <= contrasts.draws.features, name,
-          " has more contrasts than features: ", contrasts.side());
+      : DenseDraws(name, draws, 1, channels_last),
+        labels(groups, view.count * view.batch),
+        contrasts{view, labels.data()} {
+    check(contrasts.side() > 0 && contrasts.side() <= view.features, name, " needs 1 to ",
+          view.features, " contrasts, got ", contrasts.side());
   }
+
+  Sizes square() const { return {contrasts.side(), contrasts.side()}; }
 };
 
-// The eigenvalues of a Gram matrix of contrasts, and on request its eigenvectors, from LAPACK.
-struct Eigen {
-  Tensor values, vectors;
-  Spectrum spectrum;
-
-  Eigen(const Contrasts& contrasts, ScalarType type, bool with_vectors) {
-    using torch::stable::detail::from, torch::stable::detail::to;
-    const int64_t side = contrasts.side();
-    Tensor gram = allocate({side, side}, type);
-    cpu::run(ContrastGram{contrasts, gram.mutable_data_ptr(), &spectrum.rank});
-    const int64_t rank = spectrum.rank;
-    check(rank > 0, "no condition has two samples");
-    spectrum.dtype = dtype_of("gram", gram);
-
-    // LAPACK raises on NaN, so NaN goes round it. A Gram matrix is finite if its trace is.
-    double trace = 0;
-    with_wide_type(spectrum.dtype, [&]<class A>(A) {
-      for (int64_t i = 0; i < rank; ++i) trace += ((const A*)gram.const_data_ptr())[i * side + i];
-    });
-    if (!std::isfinite(trace)) torch::stable::zero_(gram);
-    for (int d = 0; d < 2 && rank < side; ++d) gram = torch::stable::narrow(gram, d, 0, rank);
-    StableIValue stack[] = {from(gram), from(std::string("L"))};
-    TORCH_ERROR_CODE_CHECK(
-        torch_call_dispatcher(with_vectors ? "aten::linalg_eigh" : "aten::linalg_eigvalsh", "",
-                              stack, TORCH_ABI_VERSION));
-    values = to<Tensor>(stack[0]);
-    if (with_vectors)
-      vectors = expect("vectors", torch::stable::transpose(to<Tensor>(stack[1]), 0, 1),
-                       {rank, rank}, type);
-    if (!std::isfinite(trace)) torch::stable::fill_(values, NAN);
-    spectrum.values = values.const_data_ptr();
-  }
-};
+std::shared_ptr<void> enter(const Tensors& fakes) {
+  check(!fakes.empty(), "fakes has no draws");
+  return backend::enter(fakes[0]);
+}
 
 std::tuple<Tensor, Tensor> mmm(Tensors fakes, std::optional<Tensor> labels, Tensors reals,
                                std::optional<Tensor> real_labels, double eps, bool channels_last,
                                bool real_channels_last) {
-  std::optional<Eigen> data;
-  if (!reals.empty())
-    data.emplace(Grouped("reals", reals, real_labels, real_channels_last).contrasts,
-                 wide_type(reals[0]), false);
+  const auto device = enter(fakes);
   const Grouped fake("fakes", fakes, labels, channels_last);
-  const ScalarType type = wide_type(fakes[0]);
-  const Eigen own(fake.contrasts, type, true);
-  const int64_t side = fake.contrasts.side();
-  const Tensor loss = allocate({}, type), grad_gram = allocate({side, side}, type);
-  cpu::run(MmmLoss{own.spectrum, data ? data->spectrum : Spectrum{}, own.vectors.const_data_ptr(),
-                   eps, side, loss.mutable_data_ptr(), grad_gram.mutable_data_ptr()});
+  std::optional<Grouped> real;
+  if (!reals.empty()) real.emplace("reals", reals, real_labels, real_channels_last);
+  const Tensor loss = allocate({}, fake.wide()), grad_gram = allocate(fake.square(), fake.wide());
+  run(Mmm{fake.contrasts, real ? real->contrasts : Contrasts{}, eps, loss.mutable_data_ptr(),
+          grad_gram.mutable_data_ptr()});
   return {loss, grad_gram};
 }
 
 // `grad_gram` holds all that the kernel needs of the real data. Higher derivatives need it whole.
 Tensors mmm_backward(Tensor grad, Tensor grad_gram, Tensors fakes, std::optional<Tensor> labels,
                      Tensors, std::optional<Tensor>, double, bool channels_last, bool) {
+  const auto device = enter(fakes);
   const Grouped fake("fakes", fakes, labels, channels_last);
-  const int64_t side = fake.contrasts.side();
-  grad = expect("grad", grad, {}, wide_type(fakes[0]));
-  grad_gram = expect("grad_gram", grad_gram, {side, side}, wide_type(fakes[0]));
-  return fake.draws.gradients([&](void* const* out) {
-    cpu::run(MmmBackward{fake.contrasts, grad.const_data_ptr(), grad_gram.const_data_ptr(), out});
-  });
+  grad = expect("grad", grad, {}, fake.wide());
+  grad_gram = expect("grad_gram", grad_gram, fake.square(), fake.wide());
+  MmmBackward args{fake.contrasts, grad.const_data_ptr(), grad_gram.const_data_ptr(), {}};
+  const Tensors grads = fake.gradients(args.grad_draws);
+  backend::mmm_backward(args, grad_gram);
+  return grads;
 }
 
-Sizes loss_sizes(const DenseDraws& fakes, bool per_condition) {
-  return per_condition ? Sizes{fakes.batch()} : Sizes{};
+Sizes loss_sizes(const DrawPairs& args) {
+  return args.per_condition ? Sizes{args.fakes.batch} : Sizes{};
 }
+Sizes distance_sizes(const DrawPairs& args) { return {2, args.pairs(), args.fakes.batch}; }
 
 std::tuple<Tensor, Tensor> mode_seeking(Tensors fakes, Tensors latents, double eps,
                                         bool per_condition, bool channels_last) {
+  const auto device = enter(fakes);
   const DenseDraws images("fakes", fakes, 2, channels_last), noise("latents", latents, 2, false);
-  const Sizes have{noise.count(), noise.batch()}, want{images.count(), images.batch()};
+  const Sizes have{noise.view.count, noise.view.batch}, want{images.view.count, images.view.batch};
   check(have == want, "latents must have the (draws, batch) of fakes, ", want, ", got ", have);
-  const Tensor loss = allocate(loss_sizes(images, per_condition), wide_type(fakes[0]));
-  const Tensor distances = allocate(images.distances(), wide_type(fakes[0]));
-  const DrawPairs pairs{images.view(), eps, per_condition, distances.mutable_data_ptr()};
-  cpu::run(ModeSeeking{pairs, noise.view(), loss.mutable_data_ptr()});
+  ModeSeeking args{{images.view, eps, per_condition, nullptr}, noise.view, nullptr};
+  const Tensor loss = allocate(loss_sizes(args), images.wide());
+  const Tensor distances = allocate(distance_sizes(args), images.wide());
+  args.loss = loss.mutable_data_ptr();
+  args.distances = distances.mutable_data_ptr();
+  run(args);
   return {loss, distances};
 }
 
 // `distances` holds all that the kernel needs of the latents. Higher derivatives need them whole.
 Tensors mode_seeking_backward(Tensor grad, Tensor distances, Tensors fakes, Tensors, double eps,
                               bool per_condition, bool channels_last) {
+  const auto device = enter(fakes);
   const DenseDraws images("fakes", fakes, 2, channels_last);
-  grad = expect("grad", grad, loss_sizes(images, per_condition), wide_type(fakes[0]));
-  distances = expect("distances", distances, images.distances(), wide_type(fakes[0]));
-  const DrawPairs pairs{images.view(), eps, per_condition, distances.data_ptr()};
-  return images.gradients(
-      [&](void* const* out) { cpu::run(ModeSeekingBackward{pairs, grad.const_data_ptr(), out}); });
+  ModeSeekingBackward args{{images.view, eps, per_condition, nullptr}, nullptr, {}};
+  grad = expect("grad", grad, loss_sizes(args), images.wide());
+  distances = expect("distances", distances, distance_sizes(args), images.wide());
+  args.grad = grad.const_data_ptr();
+  args.distances = distances.data_ptr();
+  const Tensors grads = images.gradients(args.grad_fakes);
+  run(args);
+  return grads;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY_FRAGMENT(modegan, m) {
-  const auto define = [&](std::string name, std::string extra, std::string arguments) {
-    m.def((name + "(" + arguments + ") -> (Tensor, Tensor)").c_str());
-    m.def((name + "_backward(Tensor grad, Tensor " + extra + ", " + arguments + ") -> Tensor[]")
-              .c_str());
-  };
-  define("mmm", "grad_gram",
-         "Tensor[] fakes, Tensor? labels, Tensor[] reals, Tensor? real_labels, float eps, bool "
-         "channels_last, bool real_channels_last");
-  define("mode_seeking", "distances",
-         "Tensor[] fakes, Tensor[] latents, float eps, bool per_condition, bool channels_last");
-}
-
-STABLE_TORCH_LIBRARY_IMPL(modegan, CPU, m) {
-  m.impl("mmm", TORCH_BOX(&mmm));
-  m.impl("mmm_backward", TORCH_BOX(&mmm_backward));
-  m.impl("mode_seeking", TORCH_BOX(&mode_seeking));
-  m.impl("mode_seeking_backward", TORCH_BOX(&mode_seeking_backward));
+void implement_losses(StableLibrary& library) {
+  library.impl("mmm", TORCH_BOX(&mmm));
+  library.impl("mmm_backward", TORCH_BOX(&mmm_backward));
+  library.impl("mode_seeking", TORCH_BOX(&mode_seeking));
+  library.impl("mode_seeking_backward", TORCH_BOX(&mode_seeking_backward));
 }
 
 }  // namespace modegan

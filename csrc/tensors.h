@@ -1,22 +1,19 @@
 // Checks on tensors, and their way into and out of the kernels' dense buffers.
 #pragma once
 
-#include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/ops.h>
-#include <torch/csrc/stable/tensor.h>
 
 #include <optional>
 #include <sstream>
 #include <stdexcept>
 #include <vector>
 
-#include "args.h"
-#include "cpu/runtime.h"
+#include "backend.h"
 
 namespace modegan {
 
 using torch::headeronly::ScalarType;
-using torch::stable::Tensor;
+
 using Sizes = std::vector<int64_t>;
 using Tensors = std::vector<Tensor>;
 
@@ -46,8 +43,8 @@ inline DType dtype_of(const char* name, const Tensor& t) {
   return DType::float16;
 }
 
-inline ScalarType wide_type(const Tensor& t) {
-  return t.scalar_type() == ScalarType::Double ? ScalarType::Double : ScalarType::Float;
+inline ScalarType wide_type(DType dtype) {
+  return dtype == DType::float64 ? ScalarType::Double : ScalarType::Float;
 }
 
 inline Shape shape_of(const Sizes& sizes, bool channels_last) {
@@ -79,22 +76,37 @@ inline bool is_dense(const Tensor& t, bool channels_last) {
   return true;
 }
 
-inline Tensor allocate(const Sizes& sizes, ScalarType type, bool channels_last = false) {
+// For backend::empty().
+inline Tensor empty_on(int32_t device_type, int32_t device_index, const Sizes& sizes,
+                       const Sizes& strides, int32_t dtype) {
   AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
+                                                  device_type, device_index, &handle));
+  return Tensor(handle);
+}
+
+inline Tensor allocate(const Sizes& sizes, ScalarType type, bool channels_last = false) {
   // The C interface has its own numbers for types, which from() looks up.
   const auto code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(),
-                                                  dense_strides(sizes, channels_last).data(), code,
-                                                  aoti_torch_device_type_cpu(), 0, &handle));
-  const Tensor t(handle);
-  cpu::advise_huge_pages(t.data_ptr(), t.numel() * t.element_size());
-  return t;
+  return backend::empty(sizes, dense_strides(sizes, channels_last), code);
+}
+
+// Calls aten::<name>.<overload>, which must return `Results` tensors.
+template <size_t Results = 1, class... Args>
+std::array<Tensor, Results> aten(const std::string& name, const char* overload,
+                                 const Args&... args) {
+  StableIValue stack[] = {torch::stable::detail::from(args)...};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher(("aten::" + name).c_str(), overload, stack, TORCH_ABI_VERSION));
+  return [&]<size_t... I>(std::index_sequence<I...>) {
+    return std::array<Tensor, Results>{torch::stable::detail::to<Tensor>(stack[I])...};
+  }(std::make_index_sequence<Results>{});
 }
 
 // Checks an argument and returns it dense in the given layout. Only a tensor that is not is copied.
 inline Tensor expect(const char* name, const Tensor& t, const Sizes& sizes, ScalarType type,
                      bool channels_last = false) {
-  check(t.is_cpu(), name, " must be on the CPU");
+  check(backend::is_on_current_device(t), name, " must be on the device of the other tensors");
   check(sizes_of(t) == sizes, name, " must have shape ", sizes, ", got ", sizes_of(t));
   check(t.scalar_type() == type, name, " must have dtype ", type, ", got ", t.scalar_type());
   if (is_dense(t, channels_last)) return t;

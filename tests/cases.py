@@ -11,7 +11,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from modegan import functional
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
-LAYOUTS = ["contiguous", "channels_last", "strided"]
+LAYOUTS = ["contiguous", "channels_last", "strided", "offset"]
 
 # Errors are measured against the largest expected value. Half types may differ by their final
 # rounding alone, which holds only if sums are kept wide.
@@ -48,6 +48,8 @@ def laid_out(x, layout):
         return x.movedim(1, -1).contiguous().movedim(-1, 1)
     if layout == "strided":
         return torch.stack([x, x.neg()], -1)[..., 0]
+    if layout == "offset":  # Dense, but not aligned to 16 bytes.
+        return torch.cat([x.new_zeros(1), x.flatten()])[1:].view(x.shape)
     return x
 
 
@@ -73,7 +75,8 @@ def stddev(name, x, **options):
 
 
 def seeking(name, x, m, **options):
-    latents = list(torch.randn(m, x[0], 5, generator=torch.Generator().manual_seed(m)))
+    seeded = torch.Generator().manual_seed(m)
+    latents = list(torch.randn(m, x[0], 5, generator=seeded, device="cpu"))
     return Case(
         f"mode_seeking-{name}",
         "mode_seeking_loss",
@@ -81,7 +84,7 @@ def seeking(name, x, m, **options):
         [x] * m,
         lambda f, *fakes: f(
             list(fakes),
-            [z.to(torch.promote_types(fakes[0].dtype, z.dtype)) for z in latents],
+            [z.to(fakes[0].device, torch.promote_types(fakes[0].dtype, z.dtype)) for z in latents],
             **options,
         ),
     )
@@ -107,7 +110,7 @@ SMALL = [
     seeking("pooled", (3, 2, 2, 3), 2),
     seeking("each", (2, 2, 3, 1), 3, reduction="none"),
     mmm("draws", [(2, 2, 3, 2)] * 3, lambda f, *x: f(list(x))),
-    mmm("labels", [(6, 2, 3, 3)], lambda f, x: f(x, LABELS, real=REAL.to(x.dtype))),
+    mmm("labels", [(6, 2, 3, 3)], lambda f, x: f(x, LABELS, real=REAL.to(x))),
 ]
 
 # Awkward sizes that cross the kernels' vectors, blocks, slabs, chunks and threads.
@@ -123,6 +126,13 @@ LARGE = [
         mode="bilinear",
         align_corners=True,
     ),
+    resize("packed", (2, 16, 5, 6), (8, 16, 3, 3), padding_mode="reflect"),
+    resize("narrow", (3, 40, 17, 31), (3, 40, 3, 3), mode="bilinear", padding_mode="reflect"),
+    norm("packed", (3, 264, 2, 4)),
+    norm("long", (2, 4104)),
+    stddev("packed", (70, 5, 4, 8), labels=torch.arange(70) % 9),
+    seeking("packed", (2, 3, 80, 72), 2),
+    mmm("many", [(75, 2, 8, 8)], lambda f, x: f(x, torch.arange(75, device=x.device) % 7)),
     norm("deep", (3, 129, 17, 19), negative_slope=0.2),
     norm("broad", (2, 5, 33, 67)),
     stddev("deep", (6, 531, 3, 5), labels=LABELS),
@@ -144,16 +154,22 @@ def assert_near(got, want, tolerance, scale=0.0):
     assert error <= tolerance * size + step, f"error {error:.3g} on values up to {size:.3g}"
 
 
-def assert_matches_oracle(case, inputs, grad_layout="contiguous", scale=0.0):
+def tolerance(case, dtype, path):
+    """A resize-conv made of several steps, as PyTorch's own is, rounds half types between them."""
+    in_steps = case.kernel == "resize_conv2d" and path in ("reference", "emulator", "kernels")
+    return TOLERANCE[dtype] * (4 if in_steps and dtype.itemsize == 2 else 1)
+
+
+def assert_matches_oracle(case, inputs, path=None, grad_layout="contiguous", scale=0.0):
     """Compares values and gradients with the oracle's, which are computed in float64."""
     wide = [x.detach().double().requires_grad_() for x in inputs]
     got, want = case(*inputs), case.oracle(*wide)
-    assert_near(got, want, TOLERANCE[got.dtype], scale=1.0 if got.dim() == 0 else scale)
+    assert_near(got, want, tolerance(case, got.dtype, path), scale=1.0 if got.dim() == 0 else scale)
     grad = laid_out(torch.randn(got.shape).to(got.dtype), grad_layout)
     pairs = torch.autograd.grad(got, inputs, grad), torch.autograd.grad(want, wide, grad.double())
     for x, ours, theirs in zip(inputs, *pairs, strict=True):
         assert ours.dtype == x.dtype
-        assert_near(ours, theirs, TOLERANCE[x.dtype], scale)
+        assert_near(ours, theirs, tolerance(case, x.dtype, path), scale)
 
 
 class Calls(TorchDispatchMode):

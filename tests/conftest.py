@@ -1,3 +1,6 @@
+import contextlib
+
+import emulator
 import hypothesis
 import pytest
 import torch
@@ -15,25 +18,55 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 
+DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+PATHS = {
+    "cpu": [*library.INSTRUCTION_SETS, "emulator", "reference"],
+    "cuda": ["kernels", "reference"],
+}
+
+
+def pytest_generate_tests(metafunc):
+    """A test that uses `device` runs on each one here. With `path` too, on each path there."""
+    if "path" in metafunc.fixturenames:
+        pairs = [(device, path) for device in DEVICES for path in PATHS[device]]
+        metafunc.parametrize("device, path", pairs, indirect=True)
+    elif "device" in metafunc.fixturenames:
+        metafunc.parametrize("device", DEVICES, indirect=True)
+
 
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=[*library.INSTRUCTION_SETS, "reference"])
-def path(request, monkeypatch):
-    """Runs a test on each instruction set that the machine has, and on the reference."""
+@pytest.fixture
+def device(request):
+    """Makes the device the default one. On CUDA, convolutions are exact and repeatable."""
+    info = build_info()
+    assert info.cpu if request.param == "cpu" else info.cuda_archs, "the library is not built"
+    exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
+    with torch.device(request.param), exact:
+        yield request.param
+
+
+@contextlib.contextmanager
+def instruction_set(name):
     before = build_info().cpu
-    assert before, "the native library is not built"
-    if request.param == "reference":
-        monkeypatch.setattr(dispatch, "_native", lambda tensors: False)
-        yield request.param
-        return
-    library.limit_instruction_set(request.param)
+    library.limit_instruction_set(name)
     try:
-        if build_info().cpu != request.param:
-            pytest.skip(f"this processor has no {request.param}")
-        yield request.param
+        if build_info().cpu != name:
+            pytest.skip(f"this processor has no {name}")
+        yield
     finally:
         library.limit_instruction_set(before)
+
+
+@pytest.fixture
+def path(request, device):
+    others = {
+        "emulator": emulator.active,
+        "reference": dispatch.reference_only,
+        "kernels": contextlib.nullcontext,
+    }
+    with others[request.param]() if request.param in others else instruction_set(request.param):
+        yield request.param

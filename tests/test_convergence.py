@@ -1,5 +1,6 @@
 """A GAN on the kernels and the same GAN on the references take the same training steps."""
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -7,12 +8,15 @@ from torch import nn
 import modegan
 from modegan.ops import dispatch
 
+pytestmark = pytest.mark.usefixtures("device")
+
 LABELS = torch.arange(8) % 3
 
 
 class Critic(nn.Module):
-    def __init__(self):
+    def __init__(self, labels):
         super().__init__()
+        self.labels = labels
         self.features = nn.Sequential(
             modegan.EqualizedResizeConv2d(2, 6),  # So that the penalty passes through every op.
             modegan.PixelNorm(negative_slope=0.2),
@@ -22,7 +26,7 @@ class Critic(nn.Module):
         self.score = modegan.EqualizedLinear(9 * 16, 1)
 
     def forward(self, x):
-        return self.score(self.stddev(self.features(x), LABELS).tanh().flatten(1))
+        return self.score(self.stddev(self.features(x), self.labels).tanh().flatten(1))
 
 
 def train(steps):
@@ -34,7 +38,7 @@ def train(steps):
         modegan.PixelNorm(negative_slope=0.2),
         modegan.ResizeConv2d(8, 2, 5, mode="bilinear"),
     ).double()
-    critic = Critic().double()
+    critic = Critic(LABELS).double()
     optimizers = [torch.optim.Adam(m.parameters(), 3e-3, (0.5, 0.99)) for m in (generator, critic)]
     history = []
     for _ in range(steps):
@@ -53,9 +57,8 @@ def train(steps):
     return torch.stack(history), [*generator.parameters(), *critic.parameters()]
 
 
-def test_native_and_reference_train_alike(monkeypatch):
-    assert modegan.build_info().cpu
+def test_native_and_reference_train_alike():
     history, weights = train(60)
-    monkeypatch.setattr(dispatch, "_native", lambda tensors: False)
-    torch.testing.assert_close((history, weights), train(60), rtol=1e-6, atol=1e-6)
+    with dispatch.reference_only():
+        torch.testing.assert_close((history, weights), train(60), rtol=1e-6, atol=1e-6)
     assert history[-5:, 2].mean() < 0.6 * history[:5, 2].mean()

@@ -100,7 +100,9 @@ def spoiled(arg):
 
 
 @each(SMALL)
-def test_registered_ops_check_their_own_arguments(case):
+def test_registered_ops_check_their_own_arguments(case, path):
+    if path == "reference":
+        pytest.skip("the reference calls no registered op")
     with Calls() as calls:
         derivatives(case, case.inputs(), 2)
     for op, args in dict(calls.seen).items():

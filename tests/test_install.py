@@ -7,8 +7,10 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 import modegan
+from modegan.ops import dispatch, library
 
 ROOT = Path(__file__).parent.parent
 PROGRAM = """
@@ -40,12 +42,10 @@ def source(tmp_path):
     return folder
 
 
-def install(source, compiler):
+def install(source, **env):
     flags = "--no-deps", "--no-index", "--no-build-isolation", "--target", source.parent / "site"
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"  # For ninja.
-    return python(
-        "-m", "pip", "install", *flags, source, cwd=source.parent, CXX=compiler, PATH=path
-    )
+    return python("-m", "pip", "install", *flags, source, cwd=source.parent, PATH=path, **env)
 
 
 def test_the_native_library_is_under_test():
@@ -61,7 +61,7 @@ def test_import_needs_no_compiler_and_obeys_modegan_cpu():
 
 
 def test_install_without_a_compiler_warns_once_at_first_use(source):
-    assert install(source, "no-such-compiler").returncode == 0
+    assert install(source, CXX="no-such-compiler").returncode == 0
     result = python("-W", "always::UserWarning", "-c", PROGRAM, cwd=source.parent / "site")
     assert result.returncode == 0
     assert result.stderr.startswith("imported None\n")
@@ -69,13 +69,36 @@ def test_install_without_a_compiler_warns_once_at_first_use(source):
 
 
 def test_a_compiler_that_fails_fails_the_install(source):
-    result = install(source, "false")
+    result = install(source, CXX="false", CUDA_HOME=str(source))
     assert result.returncode != 0
     assert "ninja: build stopped" in result.stdout + result.stderr
 
 
 def test_install_with_a_compiler_is_native_inside_the_checkout_and_out(source):
-    assert install(source, "c++").returncode == 0
+    assert install(source, CXXFLAGS="-O0", CUDA_HOME=str(source)).returncode == 0  # Without CUDA.
     for folder in (source, source.parent / "site"):
         result = python("-c", PROGRAM, cwd=folder)
         assert (result.returncode, result.stderr) == (0, f"imported {modegan.build_info().cpu}\n")
+
+
+def test_an_unknown_cuda_architecture_is_named(source):
+    if not modegan.build_info().cuda_archs:
+        pytest.skip("there is no CUDA toolchain")
+    result = install(source, TORCH_CUDA_ARCH_LIST="8.0;sm90")
+    assert result.returncode != 0
+    assert "got 'sm90'" in result.stdout + result.stderr
+
+
+def test_a_cpu_only_torch_leaves_the_cuda_library_alone():
+    program = "import torch; torch.version.cuda = None; import modegan; print(modegan.build_info())"
+    assert "cuda_archs=()" in python("-c", program, cwd=ROOT).stdout
+
+
+@pytest.mark.parametrize("archs, advice", [((), "nvcc of CUDA"), (("sm_90",), "ARCH_LIST=8.6")])
+def test_a_gpu_without_kernels_gets_one_warning(archs, advice, monkeypatch, recwarn):
+    monkeypatch.setattr(library, "CUDA_ARCHS", archs)
+    monkeypatch.setattr(dispatch, "_devices", {})
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    assert not any(dispatch._has_kernels(torch.device("cuda", i)) for i in (0, 0, 1))
+    assert [advice in str(warning.message) for warning in recwarn] == [True]

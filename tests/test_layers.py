@@ -21,6 +21,8 @@ from modegan import (
     SelfAttention2d,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 EQUALIZED = {
     "linear": (lambda **kw: modegan.EqualizedLinear(64, 48, **kw), (5, 64), F.linear),
     "conv": (
@@ -107,7 +109,7 @@ def test_onnx_export(tmp_path):
     torch.onnx.export(model, inputs, tmp_path / "model.onnx", verbose=False)
     session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
     x, labels = torch.randn(5, 3, 2, 4), torch.tensor([1, 1, 1, 0, 0])
-    (got,) = session.run(None, {"x": x.numpy(), "labels": labels.numpy()})
+    (got,) = session.run(None, {"x": x.cpu().numpy(), "labels": labels.cpu().numpy()})
     torch.testing.assert_close(torch.tensor(got), model(x, labels), rtol=1e-4, atol=1e-4)
 
 

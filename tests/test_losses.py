@@ -20,6 +20,8 @@ from modegan import (
     take_draws,
 )
 
+pytestmark = pytest.mark.usefixtures("device")
+
 LABELS = torch.arange(16) % 4
 
 
@@ -178,7 +180,9 @@ def test_a_lone_sample_neither_counts_nor_is_pushed(path):
     assert not gradient[4].any()
 
 
-def test_no_repeated_label_raises_when_compiled_too():
+def test_no_repeated_label_raises_when_compiled_too(device):
+    if device == "cuda":
+        pytest.skip("a failed assertion ends the CUDA context")
     compiled = torch.compile(MMMLoss(), fullgraph=True, backend="aot_eager")
     with pytest.raises(RuntimeError, match="no label repeats"):
         compiled(photos(4), torch.arange(4))

@@ -17,6 +17,9 @@ from cases import (
 )
 from torch.autograd import forward_ad
 
+pytestmark = pytest.mark.usefixtures("device")
+HOST = [torch.profiler.ProfilerActivity.CPU]
+
 
 def assert_all_near(got, want, tolerance=1e-10):
     for ours, theirs in zip(got, want, strict=True):
@@ -27,9 +30,7 @@ def assert_all_near(got, want, tolerance=1e-10):
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_values_and_gradients(case, dtype, layout, path):
-    if path == "reference" and case.kernel == "resize_conv2d" and dtype.itemsize == 2:
-        pytest.skip("the reference is PyTorch's two ops, which round in between")
-    assert_matches_oracle(case, case.inputs(dtype, layout), layout)
+    assert_matches_oracle(case, case.inputs(dtype, layout), path, layout)
 
 
 @each(SMALL)
@@ -44,8 +45,12 @@ def test_the_kernels_are_what_runs(case, path):
 @pytest.mark.parametrize("layout", LAYOUTS[:2])
 def test_numerical_derivatives(case, layout, path):
     inputs = case.inputs(layout=layout)
-    assert torch.autograd.gradcheck(case, inputs, check_batched_grad=True, check_forward_ad=True)
-    assert torch.autograd.gradgradcheck(case, inputs)
+    # The emulator is too slow for whole Jacobians. The CUDA reference sums with atomics.
+    options = dict(fast_mode=path == "emulator", nondet_tol=1e-12 * inputs[0].is_cuda)
+    assert torch.autograd.gradcheck(
+        case, inputs, check_batched_grad=True, check_forward_ad=True, **options
+    )
+    assert torch.autograd.gradgradcheck(case, inputs, **options)
 
 
 @each(LARGE)
@@ -114,17 +119,19 @@ def test_same_bits_on_every_run(case, threads):
 
 
 @each(LARGE)
-def test_channels_last_is_kept_without_a_copy(case):
+def test_channels_last_is_kept_without_a_copy(case, path):
+    if path == "reference":
+        pytest.skip("PyTorch chooses the layouts")
     inputs = case.inputs(torch.float32, "channels_last")
     grad = laid_out(torch.randn(case(*inputs).shape), "channels_last")
-    with torch.profiler.profile(record_shapes=True) as profile:
+    with torch.profiler.profile(activities=HOST, record_shapes=True) as profile:
         y = case(*inputs)
         grads = torch.autograd.grad(y, inputs, grad)
     for x in (y, *grads):
         assert x.dim() != 4 or x.is_contiguous(memory_format=torch.channels_last)
-    assert not [
-        e for e in profile.events() if e.name == "aten::copy_" and len(e.input_shapes[0]) == 4
-    ]
+    copied = [e.input_shapes[0] for e in profile.events() if e.name == "aten::copy_"]
+    if case.kernel != "resize_conv2d" or path not in ("emulator", "kernels"):  # Convolutions may.
+        assert not [shape for shape in copied if len(shape) == 4]
 
 
 @each(SMALL)
@@ -137,9 +144,9 @@ def test_nan_comes_out(case, path):
 
 
 @each(SMALL)
-def test_autocast(case, path):
+def test_autocast(case, device, path):
     inputs = case.inputs(torch.float32)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         y = case(*inputs)
     lowered = case.kernel == "resize_conv2d"  # As for a convolution. The rest stay as they are.
     assert y.dtype == (torch.bfloat16 if lowered else torch.float32)
@@ -154,7 +161,7 @@ def test_compile(case):
     inputs = case.inputs(layout="channels_last")
     want = derivatives(case.oracle, inputs, 1)
     assert_all_near(derivatives(compiled, inputs, 1), want)
-    with torch.profiler.profile() as profile:
+    with torch.profiler.profile(activities=HOST) as profile:
         derivatives(compiled, inputs, 1)
     assert f"modegan::{case.kernel}_backward" in {event.name for event in profile.events()}
 

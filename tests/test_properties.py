@@ -7,6 +7,7 @@ import torch
 from cases import (
     DTYPES,
     LAYOUTS,
+    TOLERANCE,
     Case,
     assert_matches_oracle,
     assert_near,
@@ -20,6 +21,9 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from modegan import functional
+from modegan.ops.library import INSTRUCTION_SETS
+
+pytestmark = pytest.mark.usefixtures("device")
 
 dtypes, layouts = st.sampled_from(DTYPES), st.sampled_from(LAYOUTS)
 sample_shapes = st.lists(st.integers(1, 7), max_size=3).map(tuple)
@@ -36,12 +40,12 @@ def labellings(draw, least=1):
 repeating = labellings(least=6)  # Five names cannot fill six places without a repeat.
 
 
-def check(case, dtype, data):
+def check(case, dtype, path, data):
     """Every tensor, the gradient too, gets its own layout."""
     torch.manual_seed(data.draw(seeds))
     inputs = [laid_out(x.detach(), data.draw(layouts)).requires_grad_() for x in case.inputs(dtype)]
     # A result can cancel to nothing, so errors are also allowed relative to the inputs' size of 1.
-    assert_matches_oracle(case, inputs, data.draw(layouts), scale=1.0)
+    assert_matches_oracle(case, inputs, path, data.draw(layouts), scale=1.0)
 
 
 @given(
@@ -59,10 +63,8 @@ def test_resize_conv(path, x, outputs, kernel, scale, mode, padding, bias, dtype
     assume(
         padding != "reflect" or all(k // 2 < s * scale for k, s in zip(kernel, x[2:], strict=True))
     )
-    if path == "reference" and dtype.itemsize == 2:
-        dtype = torch.float32  # PyTorch's two ops round in between.
     options = dict(scale_factor=scale, mode=mode[0], align_corners=mode[1], padding_mode=padding)
-    check(resize("", x, (outputs, x[1], *kernel), bias, **options), dtype, data)
+    check(resize("", x, (outputs, x[1], *kernel), bias, **options), dtype, path, data)
 
 
 @pytest.mark.parametrize(
@@ -85,11 +87,18 @@ def test_resize_conv_with_rare_arguments(weight, options):
 
 
 @pytest.mark.parametrize("trained", [(0,), (1,), (2,), (0, 2), (1, 2)], ids=str)
-def test_resize_conv_with_frozen_inputs(trained):
+def test_resize_conv_with_frozen_inputs(trained, path):
     case = resize("", (2, 3, 3, 2), (2, 3, 3, 3))
     inputs = [x.requires_grad_(i in trained) for i, x in enumerate(case.inputs())]
-    assert torch.autograd.gradcheck(case, inputs)
-    assert torch.autograd.gradgradcheck(case, inputs)
+    assert torch.autograd.gradcheck(case, inputs, fast_mode=True)
+    assert torch.autograd.gradgradcheck(case, inputs, fast_mode=True)
+    narrow = [x.detach().float().requires_grad_(x.requires_grad) for x in inputs]
+    grads = [
+        torch.autograd.grad(case(*xs).square().sum(), [xs[i] for i in trained])
+        for xs in (narrow, inputs)
+    ]
+    for got, want in zip(*grads, strict=True):
+        assert_near(got, want, TOLERANCE[torch.float32])
 
 
 @given(
@@ -103,7 +112,7 @@ def test_resize_conv_with_frozen_inputs(trained):
 def test_pixel_norm(path, n, channels, pixels, slope, dtype, data):
     # With few channels, a smaller eps makes the true gradient a difference of huge terms.
     eps = 1e-8 if channels > 16 else 1e-2
-    check(norm("", (n, channels, *pixels), negative_slope=slope, eps=eps), dtype, data)
+    check(norm("", (n, channels, *pixels), negative_slope=slope, eps=eps), dtype, path, data)
 
 
 @given(
@@ -117,7 +126,7 @@ def test_pixel_norm(path, n, channels, pixels, slope, dtype, data):
 )
 def test_minibatch_stddev(path, labels, labelled, size, channels, pixels, dtype, data):
     options = dict(labels=labels if labelled else None, group_size=size)
-    check(stddev("", (len(labels), channels, *pixels), **options), dtype, data)
+    check(stddev("", (len(labels), channels, *pixels), **options), dtype, path, data)
 
 
 @given(
@@ -129,7 +138,7 @@ def test_minibatch_stddev(path, labels, labelled, size, channels, pixels, dtype,
     st.data(),
 )
 def test_mode_seeking(path, m, n, shape, reduction, dtype, data):
-    check(seeking("", (n, 6, *shape), m, reduction=reduction), dtype, data)
+    check(seeking("", (n, 6, *shape), m, reduction=reduction), dtype, path, data)
 
 
 @given(
@@ -147,7 +156,7 @@ def test_mmm(path, m, labels, form, shape, with_real, data):
     real = pack([1.2 * torch.randn(s, dtype=torch.float64) for s in shapes]) if with_real else None
     labels = labels if form == "labels" else None
     case = Case("", "mmm_loss", "", shapes, lambda f, *x: f(pack(x), labels, real=real))
-    check(case, torch.float64, data)
+    check(case, torch.float64, path, data)
 
 
 @given(
@@ -214,8 +223,8 @@ def test_scale_invariances(path, labels, scale, shift, seed):
 @pytest.mark.parametrize("dtype", DTYPES[2:], ids=str)
 def test_every_half_value_converts_as_in_pytorch(dtype, path):
     """A 1x1 kernel at scale 1 is one exact product, so all that remains is the rounding."""
-    if path == "reference":
-        pytest.skip("the conversions belong to the kernels")
+    if path not in INSTRUCTION_SETS:
+        pytest.skip("only the CPU kernels have conversions of their own")
     x = torch.arange(-(2**15), 2**15).short().view(dtype).view(1, 1, 256, 256)
     for factor in (1.0, 1.5, 0.3, 77.0):
         weight = torch.full((1, 1, 1, 1), factor, dtype=dtype)

@@ -1,12 +1,9 @@
 // Minibatch standard deviation and its two derivatives. A task takes one group and one run of
 // features that is contiguous in both x and y, and passes over the group's members once for each
-// moment. With d = x - mean, s = sqrt(mean(d^2) + eps), n members and F features:
-//   order 0  channel = sum over features of s / F
-//   order 1  grad_x = grad_y + c d / s, where c = (grad_y summed over the new channel) / (n F)
-//   order 2  for a cotangent v: grad_x = c (v - mean(v) - d mean(v d) / s^2) / s, and grad_grad_y
-//            is v with the channel sum over features of mean(v d) / (s F)
+// moment.
 #include "cpu/groups.h"
 #include "cpu/simd.h"
+#include "formulas.h"
 
 namespace modegan::cpu {
 namespace {
@@ -21,19 +18,13 @@ struct Run {
   int64_t in_y(int64_t sample) const { return sample * y_stride + y_start; }
 };
 
-template <class T>
-struct Moments {
-  Vec<T> origin, sum, square, v, vd;
-};
-
 // Returns this run's part of the sum over features.
 template <class T, int Order>
 double process(const MinibatchStdDev& args, std::span<const int64_t> members, Run run, Wide<T> c) {
   using A = Wide<T>;
   using V = Vec<T>;
-  const T *x = (const T*)args.inputs[0], *grad = (const T*)args.inputs[1],
-          *v = (const T*)args.inputs[2];
-  const A per_member = A(1) / members.size(), eps = args.eps;
+  const StdDevFormula<Order, A> formula{A(1) / members.size(), A(args.eps), c};
+  const T *x = (const T*)args.inputs[0], *other = (const T*)args.inputs[Order];
   const auto each = [&](auto f) {
     for (const int64_t sample : members) {
       const int64_t at_x = run.in_x(sample), at_y = run.in_y(sample);
@@ -42,47 +33,35 @@ double process(const MinibatchStdDev& args, std::span<const int64_t> members, Ru
     }
   };
 
-  // Values are taken relative to the first member, so a large common offset costs no precision.
-  Moments<T> moments[kRun / kLanes<T>];
+  constexpr int64_t kVectors = kRun / kLanes<T>;
+  V origin[kVectors], sum[kVectors], sums[kVectors][formula.kSums];
   for_each_vector<T>(run.count, [&](size_t i, auto lanes) {
-    moments[i / kLanes<T>] = {load(x + run.in_x(members[0]) + i, lanes), V{}, V{}, V{}, V{}};
+    origin[i / kLanes<T>] = load(x + run.in_x(members[0]) + i, lanes);
+    sum[i / kLanes<T>] = V{};
+    for (V& value : sums[i / kLanes<T>]) value = V{};
   });
-  const auto deviation = [&](const Moments<T>& m, int64_t at, auto lanes) {
-    return load(x + at, lanes) - m.origin - m.sum * per_member;
-  };
   each([&](size_t j, int64_t at, int64_t at_y, auto lanes) {
     const V value = load(x + at, lanes);
-    moments[j].sum += value - moments[j].origin;
+    sum[j] += value - origin[j];
     if constexpr (Order == 0) store((T*)args.outputs[0] + at_y, value, lanes);
   });
   each([&](size_t j, int64_t at, int64_t at_y, auto lanes) {
-    const V d = deviation(moments[j], at, lanes);
-    moments[j].square += d * d;
-    if constexpr (Order == 2) {
-      const V value = load(v + at, lanes);
-      moments[j].v += value;
-      moments[j].vd += value * d;
-      store((T*)args.outputs[1] + at_y, value, lanes);
-    }
+    const V v = Order == 2 ? load(other + at, lanes) : V{};
+    formula.add(formula.deviation(load(x + at, lanes), origin[j], sum[j]), v, sums[j]);
+    if constexpr (Order == 2) store((T*)args.outputs[1] + at_y, v, lanes);
   });
 
   V total = {};
   for_each_vector<T>(run.count, [&](size_t i, auto lanes) {
-    Moments<T>& m = moments[i / kLanes<T>];
-    const V s = square_root(m.square * per_member + eps);
-    if constexpr (Order == 0) total += load((const A*)&s, lanes);
-    if constexpr (Order >= 1) m.square = 1 / s;
-    if constexpr (Order == 2) total += m.vd *= per_member * m.square;
+    const V part = formula.finish(sums[i / kLanes<T>], square_root<V>);
+    total += load((const A*)&part, lanes);  // Without the lanes past the end.
   });
 
   if constexpr (Order >= 1)
     each([&](size_t j, int64_t at, int64_t at_y, auto lanes) {
-      const Moments<T>& m = moments[j];
-      const V unit = deviation(m, at, lanes) * m.square;
-      T* out = (T*)args.outputs[0] + at;
-      if constexpr (Order == 1) store(out, load(grad + at_y, lanes) + c * unit, lanes);
-      if constexpr (Order == 2)
-        store(out, c * m.square * (load(v + at, lanes) - m.v * per_member - unit * m.vd), lanes);
+      const V d = formula.deviation(load(x + at, lanes), origin[j], sum[j]);
+      const V given = load(other + (Order == 1 ? at_y : at), lanes);
+      store((T*)args.outputs[0] + at, formula.apply(d, given, sums[j]), lanes);
     });
   return sum_lanes(total);
 }

@@ -1,10 +1,5 @@
-// The MMM loss. A group of n samples differs from its mean in n - 1 directions. Helmert's contrasts
-// are an orthonormal basis for them, so their Gram matrix has the eigenvalues of the minor modes'
-// own, at a quarter of the work for pairs. Member k > 0 of a group gives the contrast
-// sqrt(k / (k + 1)) (x_k - mean of the members before it).
-//
-// Both passes over pixels take a run of features at a time: they form its contrasts in cache, as
-// [contrast][feature], and multiply them there.
+// The MMM loss. Both passes over pixels take a run of features at a time: they form its Helmert
+// contrasts in cache, as [contrast][feature], and multiply them there.
 #include <array>
 
 #include "cpu/groups.h"
@@ -36,13 +31,12 @@ struct Plan {
 
   int64_t length(int64_t run) const { return std::min(kRun, draws.features - run * kRun); }
 
-  T* find(const void* const* buffers, int64_t sample, int64_t run) const {
-    return (T*)buffers[sample / draws.batch] + sample % draws.batch * draws.features + run * kRun;
+  T* find(const Buffers& buffers, int64_t sample, int64_t run) const {
+    return (T*)buffers.at[sample / draws.batch] + sample % draws.batch * draws.features +
+           run * kRun;
   }
 
-  static A norm(int64_t k) { return std::sqrt(k / (k + 1.0)); }
-
-  // Lanes past the end of the run are zero. Equal members give exactly zero.
+  // Lanes past the end of the run are zero.
   void form(int64_t run, A* out) const {
     alignas(64) A mean[kRun];
     for (int64_t g = 0; g < groups.size(); ++g) {
@@ -50,20 +44,19 @@ struct Plan {
       const T* first = find(draws.data, members[0], run);
       for (size_t k = 1; k < members.size(); ++k, out += kPitch) {
         const T* x = find(draws.data, members[k], run);
-        const A scale = norm(k), step = A(1) / (k + 1);
+        const Helmert<A> member(k);
         const bool last = k + 1 == members.size();
         for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
-          const Vec<T> before = k == 1 ? load(first + i, lanes) : load(mean + i);
-          const Vec<T> difference = load(x + i, lanes) - before;
-          store(out + i, difference * scale);
-          if (!last) store(mean + i, before + difference * step);
+          Vec<T> running = k == 1 ? load(first + i, lanes) : load(mean + i);
+          store(out + i, member.contrast(load(x + i, lanes), running));
+          if (!last) store(mean + i, running);
         });
       }
     }
   }
 
   // The adjoint of form().
-  void spread(int64_t run, const A* in, void* const* grads) const {
+  void spread(int64_t run, const A* in, const Buffers& grads) const {
     alignas(64) A later[kRun];  // What a member owes to the contrasts of the members after it.
     for (int64_t g = 0; g < groups.size(); in += (groups[g++].size() - 1) * kPitch) {
       const auto members = groups[g];
@@ -71,13 +64,12 @@ struct Plan {
       if (members.size() == 1) std::fill_n(first, length(run), T{});
       for (size_t k = members.size() - 1; k > 0; --k) {
         T* out = find(grads, members[k], run);
-        const A scale = norm(k), share = A(1) / k;
+        const Helmert<A> member(k);
         const bool last = k + 1 == members.size();
         for_each_vector<T>(length(run), [&](int64_t i, auto lanes) {
-          const Vec<T> own = load(in + (k - 1) * kPitch + i) * scale,
-                       owed = last ? Vec<T>{} : load(later + i);
-          store(out + i, own + owed, lanes);
-          k == 1 ? store(first + i, owed - own, lanes) : store(later + i, owed - own * share);
+          Vec<T> owed = last ? Vec<T>{} : load(later + i);
+          store(out + i, member.gradient(load(in + (k - 1) * kPitch + i), owed), lanes);
+          k == 1 ? store(first + i, owed, lanes) : store(later + i, owed);
         });
       }
     }
@@ -156,18 +148,18 @@ auto largest_first(const Spectrum& spectrum) {
 // The gradient by the Gram matrix is the sum over eigenvectors v of slope * v v^T.
 template <class A>
 void loss(const MmmLoss& args) {
-  const int64_t rank = args.fake.rank, stride = pitch<A>(rank);
+  const int64_t rank = args.own.rank, side = args.fake.side(), stride = pitch<A>(rank);
   const Matrix<const A> vectors{(const A*)args.vectors, rank};
   Scratch<A> scaled(rank * stride), sum(rank * stride);
-  *(A*)args.loss = mmm_loss(largest_first(args.fake), rank, largest_first(args.real),
-                            args.real.rank, args.eps, [&](int64_t k, double slope) {
+  *(A*)args.loss = mmm_loss(largest_first(args.own), rank, largest_first(args.data), args.data.rank,
+                            args.eps, [&](int64_t k, double slope) {
                               const int64_t i = rank - 1 - k;
                               for (int64_t c = 0; c < rank; ++c)
                                 scaled[i * stride + c] = A(slope) * *vectors.at(i, c);
                             });
   multiply<A>(vectors.transposed(), {scaled, stride}, {sum, stride}, rank, rank, rank, false);
-  std::fill_n((A*)args.grad_gram, args.side * args.side, 0);
-  copy(Matrix<A>{sum, stride}, Matrix<A>{(A*)args.grad_gram, args.side}, rank, rank);
+  std::fill_n((A*)args.grad_gram, side * side, 0);
+  copy(Matrix<A>{sum, stride}, Matrix<A>{(A*)args.grad_gram, side}, rank, rank);
 }
 
 template <class T>
@@ -201,7 +193,7 @@ void kernel<kIsa>(const ContrastGram& args) {
 
 template <>
 void kernel<kIsa>(const MmmLoss& args) {
-  with_wide_type(args.fake.dtype, [&]<class A>(A) { loss<A>(args); });
+  with_wide_type(args.own.dtype, [&]<class A>(A) { loss<A>(args); });
 }
 
 template <>

@@ -32,7 +32,7 @@ void measure(const Draws& draws, int64_t pairs, A* means) {
     for_each_run(draws, [&](int64_t task, int64_t, int64_t at, int64_t length) {
       for (int64_t i = 0, pair = 0; i < draws.count; ++i)
         for (int64_t j = i + 1; j < draws.count; ++j, ++pair) {
-          const T *a = (const T*)draws.data[i] + at, *b = (const T*)draws.data[j] + at;
+          const T *a = (const T*)draws.data.at[i] + at, *b = (const T*)draws.data.at[j] + at;
           Vec<T> sum = {};
           for_each_vector<T>(length, [&](int64_t f, auto lanes) {
             const Vec<T> difference = load(a + f, lanes) - load(b + f, lanes);
@@ -67,15 +67,13 @@ void backward(const ModeSeekingBackward& args) {
   for_each_run(draws, [&](int64_t, int64_t condition, int64_t at, int64_t length) {
     alignas(64) A sum[kRun];
     for (int64_t i = 0; i < draws.count; ++i) {
-      T* out = (T*)args.grad_fakes[i] + at;
+      T* out = (T*)args.grad_fakes.at[i] + at;
       for (int64_t other = 0; other < draws.count - 1; ++other) {
-        const int64_t j = other + (other >= i), low = std::min(i, j);
-        const int64_t pair = low * (2 * draws.count - low - 1) / 2 + std::abs(i - j) - 1;
-        const A slope = slopes[pair * draws.batch + condition];
-        const T *a = (const T*)draws.data[i] + at, *b = (const T*)draws.data[j] + at;
+        const int64_t j = other + (other >= i);
+        const A slope = slopes[args.pair(i, j) * draws.batch + condition];
+        const T *a = (const T*)draws.data.at[i] + at, *b = (const T*)draws.data.at[j] + at;
         const auto term = [a, b, up = splat<T>(slope)](int64_t f, auto lanes) {
-          const Vec<T> x = load(a + f, lanes), y = load(b + f, lanes);
-          return x > y ? up : x < y ? -up : up * 0;  // A NaN slope stays NaN.
+          return distance_gradient(load(a + f, lanes), load(b + f, lanes), up);
         };
         if (draws.count == 2) {
           for_each_vector<T>(length,

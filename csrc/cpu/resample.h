@@ -25,15 +25,6 @@ void for_each_entry(const Axis& axis, F f) {
                       [&](int64_t input, double weight) { f(output, tap, input, weight); });
 }
 
-// How far the inputs of an output position lie from its own input position, output / scale.
-inline int64_t reach_of(const Axis& axis) {
-  int64_t reach = 0;
-  for_each_entry(axis, [&](int64_t output, int64_t, int64_t input, double) {
-    reach = std::max(reach, std::abs(input - output / axis.scale));
-  });
-  return reach;
-}
-
 // The entries, sorted into lists of terms.
 template <class A>
 class Table {

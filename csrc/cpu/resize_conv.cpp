@@ -65,7 +65,7 @@ struct Geometry {
         scale(args.rows.scale),
         taps(args.rows.taps * args.columns.taps),
         rows(args.x.shape.batch * height),
-        reach(reach_of(args.rows)),
+        reach(std::min(args.rows.reach(), height - 1)),
         slab(std::min(rows, ceil_div(kSlabPixels, width))) {}
 
   // The rows of the same image within reach of a row.

@@ -10,20 +10,9 @@ namespace modegan::cpu {
 
 enum class Isa { portable, avx2, avx512 };
 
-Isa current_isa();
-
 // Each kernel file specialises this, and is compiled once for each instruction set.
 template <Isa, class Args>
 void kernel(const Args& args);
-
-template <class Args>
-void run(const Args& args) {
-#ifdef __x86_64__
-  if (current_isa() == Isa::avx512) return kernel<Isa::avx512>(args);
-  if (current_isa() == Isa::avx2) return kernel<Isa::avx2>(args);
-#endif
-  kernel<Isa::portable>(args);
-}
 
 int64_t thread_count();
 
@@ -33,5 +22,23 @@ void parallel_for(int64_t tasks, int64_t cost, const std::function<void(int64_t,
 
 // First touches of fresh memory cost more than most kernels here. Huge pages make them rare.
 void advise_huge_pages(void* data, size_t bytes);
+
+// The steps of the MMM loss on either side of LAPACK. Contrasts fill a matrix's top left corner.
+struct ContrastGram : Contrasts {
+  void* gram;
+  int64_t* rank;  // How many contrasts there are.
+};
+
+// Eigenvalues of a Gram matrix, ascending.
+struct Spectrum {
+  DType dtype;
+  const void* values;
+  int64_t rank;
+};
+
+struct MmmLoss : Mmm {
+  Spectrum own, data;
+  const void* vectors;  // Of own: [eigenvalue][contrast].
+};
 
 }  // namespace modegan::cpu

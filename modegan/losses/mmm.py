@@ -73,7 +73,7 @@ def _require_repeats(name: str, batch: Batch) -> None:
     problem = f"no label repeats in {name}, so there is no diversity to measure"
     if not batch.labels.is_cpu or torch.compiler.is_compiling():
         # Reading the labels here would stall the device, or break the graph.
-        torch._assert_async(tensors.group_ids(batch.labels).max() < n - 1, f"{problem}. {advice}")
+        torch._assert_async((batch.labels.sort().values.diff() == 0).any(), f"{problem}. {advice}")
     elif len(set(batch.labels.tolist())) == n:
         raise ValueError(f"{problem}: got {batch.labels}. {advice}")
 

@@ -5,7 +5,8 @@ derivatives into silent zeros, and its handling of tensor lists costs more than 
 """
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import repeat
 from typing import Any
 
@@ -22,7 +23,8 @@ _REGISTRY = torch.library.Library("modegan", "FRAGMENT")
 _PLAIN = (Tensor, torch.nn.Parameter)
 # Every argument is one of these, a tensor, or a list of tensors.
 _OPTIONS = (bool, float, int, type(None), torch.SymBool, torch.SymFloat, torch.SymInt)
-_warned = False
+_reference_only = False
+_devices: dict[torch.device, str | None] = {}  # The kernels that each one lacks.
 
 
 def _tensors(args: Iterable[Any]) -> list[Tensor]:
@@ -48,23 +50,46 @@ def _transformed() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+@contextmanager
+def reference_only() -> Iterator[None]:
+    """Sends every op to its reference, in all threads."""
+    global _reference_only
+    before, _reference_only = _reference_only, True
+    try:
+        yield
+    finally:
+        _reference_only = before
+
+
+def _has_kernels(device: torch.device) -> bool:
+    if device not in _devices:
+        # ROCm calls its devices "cuda" too.
+        possible = device.type == "cpu" or (device.type == "cuda" and bool(torch.version.cuda))
+        missing = library.missing_kernels(device) if possible else None
+        if missing and missing not in _devices.values():
+            reinstall = (
+                "then reinstall modegan with pip's --force-reinstall --no-deps --no-cache-dir"
+            )
+            warnings.warn(
+                f"modegan runs its slower PyTorch reference: it was installed without {missing}, {reinstall}.",
+                stacklevel=5,
+            )
+        _devices[device] = missing if possible else "any"
+    return _devices[device] is None
+
+
+# What torch.compiler.assume_constant_result does, without importing the compiler.
+_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def _native(tensors: list[Tensor]) -> bool:
-    global _warned
     for tensor in tensors:
-        if not tensor.is_cpu or type(tensor) not in _PLAIN:
+        if type(tensor) not in _PLAIN:
             return False
     # An exported graph has to run where modegan is not installed.
-    if torch.compiler.is_exporting() or is_tracing() or _transformed():
+    if _reference_only or torch.compiler.is_exporting() or is_tracing() or _transformed():
         return False
-    if not library.LOADED and not torch.compiler.is_compiling() and not _warned:
-        _warned = True
-        warnings.warn(
-            "modegan was installed without its compiled kernels, so it runs the slower PyTorch "
-            "reference. For the fast path, install g++ or clang++, then reinstall modegan with "
-            "pip's --force-reinstall --no-deps --no-cache-dir.",
-            stacklevel=4,
-        )
-    return library.LOADED
+    return _has_kernels(tensors[0].device)
 
 
 def pull_back(function: Callable[..., Any], grads: Any, *args: Any) -> list[Tensor | None]:
@@ -134,7 +159,8 @@ class Op:
         return list(result) if self.returns_list else result
 
     def run(self, args: tuple[Any, ...]) -> Any:
-        with torch._C._AutoDispatchBelowAutograd():
+        # Autocast has had its say, and must not change the PyTorch calls inside a kernel.
+        with torch._C._AutoDispatchBelowAutograd(), torch._C._DisableAutocast():
             return self.kernel(*args)
 
 

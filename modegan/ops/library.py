@@ -1,4 +1,4 @@
-"""Loads the compiled library, and reports on it."""
+"""Loads the compiled libraries, and reports on them."""
 
 import ctypes
 import os
@@ -8,27 +8,53 @@ from pathlib import Path
 import torch
 
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
-_PATH = Path(__file__).parent.parent / "libmodegan_cpu.so"
 
-# A library that is present but broken raises here, with the loader's own message.
-LOADED = _PATH.exists()
-if LOADED:
-    torch.ops.load_library(str(_PATH))
 
+def _load(backend: str) -> ctypes.CDLL | None:
+    """A library that is present but broken raises here, with the loader's own message."""
+    path = Path(__file__).parent.parent / f"libmodegan_{backend}.so"
+    if not path.exists():
+        return None
+    torch.ops.load_library(str(path))
+    return ctypes.CDLL(str(path))
+
+
+_cpu = _load("cpu")
+_cuda = _load("cuda") if torch.version.cuda else None  # It links to libtorch_cuda.
 _instruction_set: str | None = None
+
+LOADED = _cpu is not None
+CUDA_ARCHS: tuple[str, ...] = ()
+if _cuda is not None:
+    _cuda.modegan_cuda_archs.restype = ctypes.c_char_p
+    CUDA_ARCHS = tuple(_cuda.modegan_cuda_archs().decode().split())
 
 
 @dataclass(frozen=True)
 class BuildInfo:
-    """`cpu` is the instruction set in use, or None if the kernels were not compiled."""
+    """`cpu` is the instruction set in use, or None. `cuda_archs` are those compiled and loaded."""
 
     cpu: str | None
-    cuda_archs: tuple[str, ...] = ()
+    cuda_archs: tuple[str, ...]
 
 
 def build_info() -> BuildInfo:
     """Says which native kernels this installation has."""
-    return BuildInfo(_instruction_set)
+    return BuildInfo(_instruction_set, CUDA_ARCHS)
+
+
+def missing_kernels(device: torch.device) -> str | None:
+    """If a CPU or CUDA device has no kernels, says which are missing and how to get them."""
+    if not LOADED:
+        return "its compiled kernels. For the fast path, install g++ or clang++"
+    if device.type == "cpu":
+        return None
+    if not CUDA_ARCHS:
+        return f"its CUDA kernels. For the fast path, put the nvcc of CUDA {torch.version.cuda} on PATH"
+    major, minor = torch.cuda.get_device_capability(device)
+    if 10 * major + minor < int(CUDA_ARCHS[0][3:]):
+        return f"kernels for this GPU. For the fast path, set TORCH_CUDA_ARCH_LIST={major}.{minor}"
+    return None
 
 
 def limit_instruction_set(name: str) -> None:
@@ -36,9 +62,8 @@ def limit_instruction_set(name: str) -> None:
     global _instruction_set
     if name not in INSTRUCTION_SETS:
         raise ValueError(f"MODEGAN_CPU must be one of {INSTRUCTION_SETS}, got {name!r}")
-    if LOADED:
-        chosen = ctypes.CDLL(str(_PATH)).modegan_limit_isa(INSTRUCTION_SETS.index(name))
-        _instruction_set = INSTRUCTION_SETS[chosen]
+    if _cpu is not None:
+        _instruction_set = INSTRUCTION_SETS[_cpu.modegan_limit_isa(INSTRUCTION_SETS.index(name))]
 
 
 limit_instruction_set(os.environ.get("MODEGAN_CPU") or INSTRUCTION_SETS[-1])

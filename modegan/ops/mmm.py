@@ -14,6 +14,7 @@ from modegan.ops.dispatch import Gradients, Op, pull_back
 
 _TIE = 1e-4  # Log singular values closer than this are equal but for rounding.
 _TINY = 1e-30
+_ONE_BLOCK = 128  # On CUDA one block finds the eigenvalues, in a time cubic in their number.
 
 
 class Batch(NamedTuple):
@@ -122,17 +123,23 @@ _backward = Op(
 _op = Op("mmm", reference, _fake, _gradient, extra_output=True)
 
 
+def _suits_kernel(batch: Batch) -> bool:
+    x, directions = batch.draws[0], batch.most_directions()
+    # With many small samples, such as points in the plane, the reference is linear in their number.
+    if directions * x.shape[0] > x.numel() or len(batch.draws) > tensors.MOST_DRAWS:
+        return False
+    if not x.is_cuda or directions <= _ONE_BLOCK:
+        return True
+    # The reference makes the host wait, which a CUDA graph forbids.
+    return not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
+
+
 def mmm(fake: Batch, real: Batch | None, eps: float) -> Tensor:
     """Returns the loss of the whole batch. Each side needs a condition with several samples."""
-    other, x = real or fake, fake.draws[0]
-    args = (
-        fake.draws,
-        fake.labels,
-        real.draws if real else [],
-        other.labels if real else None,
-        float(eps),
-    )
-    # With many small samples, such as points in the plane, the reference is linear in their number.
-    if max(fake.most_directions(), other.most_directions()) * x.shape[0] > x.numel():
-        return reference(*args)[0]
-    return _op(*args, tensors.is_channels_last(x), tensors.is_channels_last(other.draws[0]))[0]
+    if real is None:
+        real, suits = Batch([], None), _suits_kernel(fake)
+    else:
+        suits = _suits_kernel(fake) and _suits_kernel(real)
+    layouts = [bool(b.draws) and tensors.is_channels_last(b.draws[0]) for b in (fake, real)]
+    op = _op if suits else reference
+    return op(fake.draws, fake.labels, real.draws, real.labels, float(eps), *layouts)[0]

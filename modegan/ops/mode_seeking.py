@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from modegan.ops.dispatch import Gradients, Op, pull_back
-from modegan.ops.tensors import empty, flatten, is_channels_last, wide_dtype, widen
+from modegan.ops.tensors import MOST_DRAWS, empty, flatten, is_channels_last, wide_dtype, widen
 
 _KNEE = 0.01  # Below it, 1 / t goes on as its tangent.
 
@@ -58,4 +58,5 @@ def mode_seeking(
     fakes: list[Tensor], latents: list[Tensor], eps: float, per_condition: bool
 ) -> Tensor:
     """Returns the loss of the pooled batch, or of each condition."""
-    return _op(fakes, latents, float(eps), per_condition, is_channels_last(fakes[0]))[0]
+    op = _op if len(fakes) <= MOST_DRAWS else reference
+    return op(fakes, latents, float(eps), per_condition, is_channels_last(fakes[0]))[0]

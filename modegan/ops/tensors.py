@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+MOST_DRAWS = 64  # The kernels take this many. More run in the reference.
 _FLOATS = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 
 

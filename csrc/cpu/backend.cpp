@@ -1,0 +1,156 @@
+// The CPU backend's side of backend.h and runtime.h.
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+
+#include "cpu/runtime.h"
+#include "resize_conv.h"
+
+namespace modegan::cpu {
+namespace {
+
+Isa best_isa() {
+#ifdef __x86_64__
+  __builtin_cpu_init();
+  // Every processor with AVX2 and FMA has F16C, which older compilers cannot ask about.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    const bool wide = __builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+                      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl");
+    return wide ? Isa::avx512 : Isa::avx2;
+  }
+#endif
+  return Isa::portable;
+}
+
+std::atomic<Isa> chosen{best_isa()};
+
+// The eigenvalues of a Gram matrix of contrasts, and on request its eigenvectors, from LAPACK.
+struct Eigen {
+  Tensor values, vectors;
+  Spectrum spectrum;
+
+  Eigen(const Contrasts& contrasts, bool with_vectors) {
+    const int64_t side = contrasts.side();
+    Tensor gram = allocate({side, side}, wide_type(contrasts.draws.dtype));
+    run(ContrastGram{contrasts, gram.mutable_data_ptr(), &spectrum.rank});
+    const int64_t rank = spectrum.rank;
+    check(rank > 0, "no condition has two samples");
+    spectrum.dtype = dtype_of("gram", gram);
+
+    // LAPACK raises on NaN, so NaN goes round it. A Gram matrix is finite if its trace is.
+    double trace = 0;
+    with_wide_type(spectrum.dtype, [&]<class A>(A) {
+      const A* entries = (const A*)gram.const_data_ptr();
+      for (int64_t i = 0; i < rank; ++i) trace += entries[i * side + i];
+    });
+    if (!std::isfinite(trace)) torch::stable::zero_(gram);
+    for (int d = 0; d < 2 && rank < side; ++d) gram = torch::stable::narrow(gram, d, 0, rank);
+    if (with_vectors) {
+      const auto results = aten<2>("linalg_eigh", "", gram, std::string("L"));
+      values = results[0];
+      vectors = expect("vectors", torch::stable::transpose(results[1], 0, 1), {rank, rank},
+                       gram.scalar_type());
+    } else {
+      values = aten("linalg_eigvalsh", "", gram, std::string("L"))[0];
+    }
+    if (!std::isfinite(trace)) torch::stable::fill_(values, NAN);
+    spectrum.values = values.const_data_ptr();
+  }
+};
+
+}  // namespace
+
+int64_t thread_count() { return torch::stable::get_num_threads(); }
+
+void parallel_for(int64_t tasks, int64_t cost, const std::function<void(int64_t, int64_t)>& body) {
+  constexpr int64_t kWorthAThread = 16384;
+  torch::stable::parallel_for(0, tasks, ceil_div(kWorthAThread, std::max<int64_t>(cost, 1)), body);
+}
+
+void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t bytes) {
+#ifdef MADV_HUGEPAGE
+  constexpr uintptr_t kHugePage = 2 << 20;
+  if (bytes < 2 * kHugePage) return;
+  const uintptr_t begin = round_up(uintptr_t(data), kHugePage);
+  const uintptr_t end = (uintptr_t(data) + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);  // Only advice: may fail.
+#endif
+}
+
+// Switches to the best instruction set that the processor has, up to `limit`, and returns it.
+extern "C" __attribute__((visibility("default"))) int modegan_limit_isa(int limit) {
+  return int(chosen = Isa(std::clamp(limit, 0, int(best_isa()))));
+}
+
+}  // namespace modegan::cpu
+
+namespace modegan {
+
+template <class Args>
+void run(const Args& args) {
+  using cpu::Isa;
+#ifdef __x86_64__
+  if (cpu::chosen == Isa::avx512) return cpu::kernel<Isa::avx512>(args);
+  if (cpu::chosen == Isa::avx2) return cpu::kernel<Isa::avx2>(args);
+#endif
+  cpu::kernel<Isa::portable>(args);
+}
+
+template void run(const PixelNorm&);
+template void run(const MinibatchStdDev&);
+template void run(const ModeSeeking&);
+template void run(const ModeSeekingBackward&);
+
+template <>
+void run(const Mmm& args) {
+  std::optional<cpu::Eigen> data;
+  if (args.real.draws.count > 0) data.emplace(args.real, false);
+  const cpu::Eigen own(args.fake, true);
+  run(cpu::MmmLoss{args, own.spectrum, data ? data->spectrum : cpu::Spectrum{},
+                   own.vectors.const_data_ptr()});
+}
+
+void backend::mmm_backward(const MmmBackward& args, const Tensor&) { run(args); }
+
+Tensor backend::resize_conv(const ResizeProblem& problem, const std::optional<Tensor>& bias,
+                            bool channels_last) {
+  const Tensor y = allocate(problem.y_sizes, problem.type, channels_last);
+  ResizeConv args = problem.args;
+  args.y = image_of(y);
+  args.bias = bias ? bias->data_ptr() : nullptr;
+  run(args);
+  return y;
+}
+
+std::array<Tensor, 3> backend::resize_conv_backward(
+    const ResizeProblem& problem, const Tensor& grad,
+    const std::array<ResizeGradient, 3>& gradients) {
+  const Sizes sizes[] = {sizes_of(problem.x), sizes_of(problem.weight), {problem.y_sizes[1]}};
+  std::array<Tensor, 3> results;
+  Image images[3] = {};
+  for (int i = 0; i < 3; ++i) {
+    if (!gradients[i].wanted) continue;
+    results[i] = allocate(sizes[i], problem.type, gradients[i].channels_last);
+    images[i] = image_of(results[i]);
+  }
+  ResizeConvBackward args{problem.args, images[0], images[1], images[2].data};
+  args.y = image_of(grad);
+  run(args);
+  return results;
+}
+
+std::shared_ptr<void> backend::enter(const Tensor&) { return nullptr; }
+
+bool backend::is_on_current_device(const Tensor& t) { return t.is_cpu(); }
+
+Tensor backend::empty(const Sizes& sizes, const Sizes& strides, int32_t dtype) {
+  const Tensor t = empty_on(aoti_torch_device_type_cpu(), 0, sizes, strides, dtype);
+  cpu::advise_huge_pages(t.data_ptr(), t.numel() * t.element_size());
+  return t;
+}
+
+STABLE_TORCH_LIBRARY_IMPL(modegan, CPU, m) { implement_ops(m); }
+
+}  // namespace modegan

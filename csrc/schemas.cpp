@@ -1,0 +1,36 @@
+// The operators. A `channels_last` argument names the layout in which an op returns its results.
+#include <torch/csrc/stable/library.h>
+
+#include <string>
+
+STABLE_TORCH_LIBRARY_FRAGMENT(modegan, m) {
+  const auto define = [&](const std::string& schema) { m.def(schema.c_str()); };
+
+  const auto layer = [&](const std::string& name, const std::string& options) {
+    const std::string rest = "Tensor x, " + options + ", bool channels_last) -> ";
+    define(name + "(" + rest + "Tensor");
+    define(name + "_backward(Tensor grad, " + rest + "Tensor");
+    define(name + "_double_backward(Tensor grad_grad, Tensor grad, " + rest + "(Tensor, Tensor)");
+  };
+  layer("pixel_norm", "float eps, float negative_slope");
+  layer("minibatch_stddev", "Tensor? labels, int group_size, float eps");
+
+  // A loss returns a second tensor, for its backward.
+  const auto loss = [&](const std::string& name, const std::string& extra,
+                        const std::string& rest) {
+    define(name + "(" + rest + ") -> (Tensor, Tensor)");
+    define(name + "_backward(Tensor grad, Tensor " + extra + ", " + rest + ") -> Tensor[]");
+  };
+  loss("mmm", "grad_gram",
+       "Tensor[] fakes, Tensor? labels, Tensor[] reals, Tensor? real_labels, float eps, bool "
+       "channels_last, bool real_channels_last");
+  loss("mode_seeking", "distances",
+       "Tensor[] fakes, Tensor[] latents, float eps, bool per_condition, bool channels_last");
+
+  const std::string resize = "int scale, bool bilinear, bool align_corners, int padding, ";
+  define("resize_conv2d(Tensor x, Tensor weight, Tensor? bias, " + resize +
+         "bool channels_last) -> Tensor");
+  define("resize_conv2d_backward(Tensor grad, Tensor x, Tensor weight, " + resize +
+         "bool x_channels_last, bool weight_channels_last, bool for_x, bool for_weight, bool "
+         "for_bias) -> (Tensor, Tensor, Tensor)");
+}

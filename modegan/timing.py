@@ -1,0 +1,28 @@
+"""Times several ways of doing one thing."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+
+def race(
+    steps: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
+) -> dict[str, float]:
+    """Returns the median seconds for a step. Contenders take turns, so drift hits them alike."""
+
+    def per_call(step: Callable[[], object], calls: int) -> float:
+        torch.get_device_module(device).synchronize(device)
+        start = time.perf_counter()
+        for _ in range(calls):
+            step()
+        torch.get_device_module(device).synchronize(device)
+        return (time.perf_counter() - start) / calls
+
+    calls = {name: int(0.02 / per_call(step, 1)) + 1 for name, step in steps.items()}
+    rounds: list[dict[str, float]] = []
+    deadline = time.perf_counter() + seconds
+    while len(rounds) < 5 or time.perf_counter() < deadline:
+        rounds.append({name: per_call(step, calls[name]) for name, step in steps.items()})
+    return {name: statistics.median(times[name] for times in rounds) for name in steps}

@@ -1,0 +1,90 @@
+"""The CUDA kernels under sanitizers, and proof that the emulator catches faults."""
+
+import os
+import subprocess
+import sys
+
+import emulator
+import pytest
+import torch
+from cases import LARGE, assert_matches_oracle, each, resize
+
+
+def sanitized(selection, file=None, old="", new=""):
+    """Runs tests on a sanitized build of the source, with one planted fault or none."""
+    copy = emulator.BUILD / "sanitized_csrc"
+    for path in filter(lambda path: path.is_file(), emulator.CSRC.rglob("*")):
+        text = path.read_text()
+        if path.name == file:
+            assert text.count(old) == 1
+            text = text.replace(old, new)
+        emulator.write_if_changed(copy / path.relative_to(emulator.CSRC), text)
+    # The C++ runtime comes first too, or the sanitizer cannot find what throws exceptions.
+    names = "libasan.so", "libstdc++.so"
+    preload = [
+        subprocess.check_output(["c++", f"-print-file-name={n}"], text=True).strip() for n in names
+    ]
+    if not os.path.isabs(preload[0]):
+        pytest.skip("the compiler has no libasan")
+    env = dict(
+        SANITIZED_SOURCE=str(copy),
+        LD_PRELOAD=" ".join(preload),
+        ASAN_OPTIONS="detect_leaks=0",
+        CUDA_VISIBLE_DEVICES="",
+    )
+    tests = emulator.HERE.parent / "test_ops.py"
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-qxs",
+        "-p",
+        "no:cacheprovider",
+        tests,
+        "-k",
+        f"emulator and ({selection})",
+    ]
+    result = subprocess.run(command, env=os.environ | env, capture_output=True, text=True)
+    return result.returncode, result.stdout + result.stderr
+
+
+def test_no_kernel_leaves_its_buffers_or_its_alignment():
+    code, output = sanitized(
+        "values_and_gradients and not (strided or torch.float16) or large_inputs"
+    )
+    assert code == 0, output
+
+
+def test_an_off_by_one_is_caught():
+    code, output = sanitized(
+        "values_and_gradients and stddev-classes",
+        "groups.cu",
+        "other < samples",
+        "other <= samples",
+    )
+    assert code != 0
+    assert "heap-buffer-overflow" in output
+
+
+def test_a_removed_barrier_is_caught():
+    barrier = "if (!grad_x.data) continue;"
+    code, output = sanitized(
+        "values_and_gradients and narrow",
+        "resize_conv_narrow.cu",
+        f"__syncthreads();\n        {barrier}",
+        barrier,
+    )
+    assert code != 0
+    assert "AssertionError: error" in output
+
+
+@each(LARGE)
+def test_grids_of_full_size(case):
+    with emulator.active(most_blocks=2**31 - 1):
+        assert_matches_oracle(case, case.inputs(torch.float32))
+
+
+def test_a_large_batch_goes_in_parts():
+    case = resize("", (3, 2, 40, 50), (16, 2, 7, 7), mode="bilinear", scale_factor=1)
+    with emulator.active():
+        assert_matches_oracle(case, case.inputs(torch.float64, "channels_last"))
