@@ -22,6 +22,7 @@ class Contest:
     shapes: list[tuple[int, ...]]
     trained: int
     contenders: dict[str, Function]
+    traffic: float = 0  # If memory-bound: the least bytes that move, in sizes of the first tensor.
 
 
 # Model, batch, in channels, out channels, input side. All are 3x3 kernels at twice the size.
@@ -112,7 +113,8 @@ def mode_seeking(a: Tensor, b: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
 def spectral_shortfall(fake: Tensor, real: Tensor) -> Tensor:
     """The MMM loss from each side's independent differences, (differences, ...)."""
     own, data = (
-        torch.linalg.eigvalsh(d @ d.T / d.shape[1]) for d in (fake.flatten(1), real.flatten(1))
+        torch.linalg.eigvalsh(d @ d.T / d.shape[1])
+        for d in (fake.flatten(1).float(), real.flatten(1).float())
     )
     floor = 1e-4 * data.mean()
     return ((data + floor).log() - (own + floor).log()).relu().mean() / 2
@@ -123,8 +125,8 @@ def mmm_of_pairs(a: Tensor, b: Tensor, real_a: Tensor, real_b: Tensor) -> Tensor
 
 
 def mmm_of_labels(fake: Tensor, real: Tensor, labels: Tensor, classes: int) -> Tensor:
-    same = (labels[:, None] == labels).to(fake.dtype)
-    centre = torch.eye(len(labels)) - same / same.sum(1, keepdim=True)
+    fake, real, same = fake.float(), real.float(), (labels[:, None] == labels).float()
+    centre = torch.eye(len(labels), device=fake.device) - same / same.sum(1, keepdim=True)
     own, data = (
         torch.linalg.eigvalsh(d @ d.T / d.shape[1])[classes:]
         for d in (centre @ fake.flatten(1), centre @ real.flatten(1))
@@ -137,9 +139,11 @@ def rivals(ours: Function, eager: Function) -> dict[str, Function]:
     return {"modegan": ours, "eager": eager, "compiled": torch.compile(eager, dynamic=False)}
 
 
-def contests() -> Iterator[Contest]:
+def contests(batch_factor: int = 1) -> Iterator[Contest]:
+    """A GPU needs larger batches than a CPU to be kept busy."""
     resize = modegan.functional.resize_conv2d
     for model, n, inputs, outputs, side in UPSAMPLERS:
+        n *= batch_factor
         shapes = [(n, inputs, side, side), (outputs, inputs, 3, 3), (outputs,)]
         contenders = {"modegan": resize, "eager": stock_nearest, "folded": folded}
         if model == "pix2pix":  # Bilinear upsampling has no folded form.
@@ -152,31 +156,38 @@ def contests() -> Iterator[Contest]:
         )
 
     for n, channels, side in ACTIVATIONS:
+        n *= batch_factor
         contenders = rivals(modegan.PixelNorm(negative_slope=0.2), pixel_norm)
         yield Contest(
-            "pixel_norm", f"{n} x {channels} @{side}", [(n, channels, side, side)], 1, contenders
+            "pixel_norm", f"{n} x {channels} @{side}", [(n, channels, side, side)], 1, contenders, 5
         )
 
     for n, channels, side in LAST_BLOCKS:
+        n *= batch_factor
         labels = torch.randint(10, (n,))
         contenders = rivals(
             partial(modegan.MinibatchStdDev(), labels=labels), partial(class_stddev, labels=labels)
         )
         yield Contest(
-            "class_stddev", f"{n} x {channels} @{side}", [(n, channels, side, side)], 1, contenders
+            "class_stddev",
+            f"{n} x {channels} @{side}",
+            [(n, channels, side, side)],
+            1,
+            contenders,
+            5,
         )
 
     seeking, mmm = modegan.ModeSeekingLoss(), modegan.MMMLoss()
     for n, side in IMAGES:
         name, image = f"2 x {n} @{side}", (n, 3, side, side)
         contenders = rivals(lambda a, b, z1, z2: seeking([a, b], [z1, z2]), mode_seeking)
-        yield Contest("mode_seeking", name, [image, image, (n, 100), (n, 100)], 2, contenders)
+        yield Contest("mode_seeking", name, [image, image, (n, 100), (n, 100)], 2, contenders, 6)
         contenders = rivals(lambda a, b, c, d: mmm([a, b], real=[c, d]), mmm_of_pairs)
-        yield Contest("mmm_draws", name, [image] * 4, 2, contenders)
+        yield Contest("mmm_draws", name, [image] * 4, 2, contenders, 8)
         classes = min(n, 10)
         labels = torch.randperm(2 * n) % classes
         contenders = rivals(
             lambda fake, real, labels=labels: mmm(fake, labels, real=real),
             partial(mmm_of_labels, labels=labels, classes=classes),
         )
-        yield Contest("mmm_labels", f"{2 * n} @{side}", [(2 * n, *image[1:])] * 2, 1, contenders)
+        yield Contest("mmm_labels", f"{2 * n} @{side}", [(2 * n, *image[1:])] * 2, 1, contenders, 4)

@@ -1,10 +1,10 @@
-"""Times each op, forward plus backward in float32, against the PyTorch that it replaces."""
+"""Times each op, forward plus backward, against the PyTorch that it replaces."""
 
 import argparse
+import math
 import platform
 import re
 import statistics
-import time
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -14,7 +14,9 @@ from contests import Contest, Function, contests
 from torch import Tensor
 
 import modegan
+from modegan.timing import race
 
+Step = Callable[[], list[Tensor]]
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
@@ -23,69 +25,85 @@ def step(function: Function, inputs: list[Tensor], trained: int, grad: Tensor) -
     return [output, *torch.autograd.grad(output, inputs[:trained], grad)]
 
 
-def prepare(contest: Contest, layout: torch.memory_format) -> dict[str, Callable[[], list[Tensor]]]:
+def prepare(contest: Contest, layout: torch.memory_format, dtype: torch.dtype) -> dict[str, Step]:
     """Returns a step for each contender, once they all agree with eager PyTorch."""
-    inputs = [torch.randn(shape) for shape in contest.shapes]
-    inputs = [x.contiguous(memory_format=layout) if x.dim() == 4 else x for x in inputs]
+
+    def random(shape: tuple[int, ...]) -> Tensor:
+        x = torch.randn(shape, dtype=dtype)
+        return x.contiguous(memory_format=layout) if x.dim() == 4 else x
+
+    inputs = [random(shape) for shape in contest.shapes]
     for x in inputs[: contest.trained]:
         x.mul_(0.5).requires_grad_()  # Fakes vary less than real data, so that losses are active.
-    grad = torch.randn(contest.contenders["eager"](*inputs).shape)
-    grad = grad.contiguous(memory_format=layout) if grad.dim() == 4 else grad
+    grad = random(contest.contenders["eager"](*inputs).shape)
     steps = {
         name: partial(step, f, inputs, contest.trained, grad)
         for name, f in contest.contenders.items()
     }
     expected = steps["eager"]()
+    # On CUDA, float32 convolutions use TF32 by default.
+    tolerance = 5e-2 if dtype == torch.bfloat16 else 5e-3 if grad.is_cuda else 1e-3
     for name, run in steps.items():
         for got, want in zip(run(), expected, strict=True):
-            if (got - want).norm() > 1e-3 * want.norm():
-                raise SystemExit(
-                    f"{name} disagrees with eager PyTorch on {contest.op} {contest.name}"
-                )
+            if not (got.float() - want).norm() <= tolerance * want.float().norm():
+                raise SystemExit(f"{name} disagrees with eager on {contest.op} {contest.name}")
     return steps
 
 
-def race(steps: dict[str, Callable[[], object]], seconds: float) -> dict[str, float]:
-    """Returns median seconds for a step. Contenders take turns, so that drift hits them alike."""
-    times = defaultdict(list)
-    deadline, rounds = time.perf_counter() + seconds, 0
-    while rounds < 5 or time.perf_counter() < deadline:
-        rounds += 1
-        for name, run in steps.items():
-            start, calls = time.perf_counter(), 0
-            while time.perf_counter() < start + 0.02:
-                run()
-                calls += 1
-            times[name].append((time.perf_counter() - start) / calls)
-    return {name: statistics.median(values) for name, values in times.items()}
+def peak_bytes(run: Step) -> int:
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    run()
+    return torch.cuda.max_memory_allocated() - before
+
+
+def copy_bandwidth(device: torch.device) -> float:
+    """Bytes read plus bytes written in a second, between tensors too large for any cache."""
+    a, b = torch.zeros(2, 2**26)
+    return 2 * a.nbytes / race({"copy": lambda: a.copy_(b)}, device, 0.3)["copy"]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="a regular expression for ops and shapes")
     parser.add_argument("--without", nargs="+", default=[], choices=["folded", "compiled"])
-    parser.add_argument("--seconds", type=float, default=1.0, help="least time for each row")
+    parser.add_argument("--seconds", type=float, default=0.5, help="least time for each row")
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
     args = parser.parse_args()
+    device, on_gpu = torch.device(args.device), args.device == "cuda"
+    if on_gpu:
+        torch.set_default_device(device)
     torch.manual_seed(0)
-    machine = f"{platform.machine()}, {modegan.build_info().cpu}, {torch.get_num_threads()} threads"
-    print(f"{machine}, torch {torch.__version__}")
+    machine = (
+        torch.cuda.get_device_name()
+        if on_gpu
+        else f"{platform.machine()}, {torch.get_num_threads()} threads"
+    )
+    bandwidth = copy_bandwidth(device)
+    print(f"{machine}, copies at {bandwidth / 1e9:.0f} GB/s")
+    print(f"torch {torch.__version__}, {args.dtype}, {modegan.build_info()}")
 
-    speedups = defaultdict(list)
-    for contest in contests():
+    speedups, dtype = defaultdict(list), getattr(torch, args.dtype)
+    for contest in contests(batch_factor=4 if on_gpu else 1):
         if not re.search(args.only, f"{contest.op} {contest.name}"):
             continue
         contest.contenders = {k: f for k, f in contest.contenders.items() if k not in args.without}
         for layout_name, layout in LAYOUTS.items():
             torch.compiler.reset()  # Past a few shapes, a compiled function falls back to eager.
-            times = race(prepare(contest, layout), args.seconds)
+            steps = prepare(contest, layout, dtype)
+            times = race(steps, device, args.seconds)
             ours = times.pop("modegan")
+            row = f"{contest.op:13}{contest.name:32}{layout_name:14}{ours * 1e3:9.3f} ms"
             for name, seconds in times.items():
                 speedups[contest.op, name].append(seconds / ours)
-            ratios = "  ".join(f"{name} {seconds / ours:5.2f}x" for name, seconds in times.items())
-            print(
-                f"{contest.op:13}{contest.name:32}{layout_name:14}{ours * 1e3:9.3f} ms  {ratios}",
-                flush=True,
-            )
+                row += f"  {name} {seconds / ours:5.2f}x"
+            if contest.traffic:
+                moved = contest.traffic * math.prod(contest.shapes[0]) * dtype.itemsize
+                row += f"  {moved / ours / bandwidth:4.0%} of copy"
+            if on_gpu:
+                row += f"  {peak_bytes(steps['modegan']) / peak_bytes(steps['eager']):4.0%} of eager's memory"
+            print(row, flush=True)
 
     print("\n| Op | Against | Geometric mean | Worst | Best |\n| --- | --- | --- | --- | --- |")
     for (op, name), ratios in speedups.items():

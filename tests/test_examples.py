@@ -92,8 +92,9 @@ def test_scores_by_hand():
     assert report.modes_found(real[None], [fake]) == 1
 
 
-def test_the_benchmarks_peers_compute_the_same(monkeypatch):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_benchmarks_peers_compute_the_same(dtype, monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     first_of_each = {(c.op, *c.contenders): c for c in reversed(list(contests.contests()))}
     for contest in first_of_each.values():
-        assert "modegan" in run.prepare(contest, torch.channels_last)  # Exits on a mismatch.
+        assert "modegan" in run.prepare(contest, torch.channels_last, dtype)  # Or it exits.

@@ -15,7 +15,7 @@ struct Passes {
   using V = Vec<T>;
   using Formula = PixelNormFormula<Order, A>;
   static constexpr int kSums = Formula::kSums;
-  static constexpr int64_t kRun = 1024;
+  static constexpr int64_t kRun = 2048;
 
   Formula formula;
   Derivative args;
@@ -83,7 +83,9 @@ struct Passes {
       });
       return;
     }
-    const int64_t run = shape.channels > 64 ? kRun / 4 : kRun, runs = ceil_div(shape.pixels, run);
+    // Long runs let the prefetcher get going. A small batch needs shorter ones to fill the threads.
+    const int64_t run = shape.batch * shape.pixels >= 4 * kRun * thread_count() ? kRun : kRun / 8,
+                  runs = ceil_div(shape.pixels, run);
     parallel_for(shape.batch * runs, shape.channels * std::min(run, shape.pixels),
                  [&](int64_t begin, int64_t end) {
                    const Passes local = *this;

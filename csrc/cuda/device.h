@@ -10,7 +10,9 @@
 
 #define MODEGAN_DEVICE __device__ __forceinline__
 #define MODEGAN_UNROLL _Pragma("unroll")
-#define MODEGAN_KERNEL __global__ void __launch_bounds__(kThreads)
+// Without the second bound, the compiler spills registers to fit one more block.
+#define MODEGAN_KERNEL_OF(threads) __global__ void __launch_bounds__(threads, 1)
+#define MODEGAN_KERNEL MODEGAN_KERNEL_OF(kThreads)
 
 namespace modegan::cuda {
 namespace {
@@ -69,12 +71,29 @@ MODEGAN_DEVICE Pack<T, N> load(const T* from) {
   return *reinterpret_cast<const Pack<T, N>*>(from);
 }
 
-// Stores value(0), ..., value(N - 1).
-template <int N, class T, class F>
-MODEGAN_DEVICE void store(T* to, F value) {
+// Holds value(0), ..., value(N - 1).
+template <class T, int N, class F>
+MODEGAN_DEVICE Pack<T, N> pack_of(F value) {
   Pack<T, N> pack;
   unrolled<N>([&](int i) { narrow(Wide<T>(value(i)), pack.items[i]); });
-  *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  return pack;
+}
+
+// To global memory only. Without the intrinsic, the compiler splits some of these stores.
+template <int N, class T>
+MODEGAN_DEVICE void store_pack(T* to, const Pack<T, N>& pack) {
+  if constexpr (sizeof pack == 16) {
+    uint4 bits;
+    memcpy(&bits, &pack, 16);
+    __stwb(reinterpret_cast<uint4*>(to), bits);
+  } else {
+    *reinterpret_cast<Pack<T, N>*>(to) = pack;
+  }
+}
+
+template <int N, class T, class F>
+MODEGAN_DEVICE void store(T* to, F value) {
+  store_pack(to, pack_of<T, N>(value));
 }
 
 inline bool aligned(std::initializer_list<const void*> buffers) {

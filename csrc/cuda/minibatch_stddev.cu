@@ -75,7 +75,7 @@ MODEGAN_KERNEL moments(MinibatchStdDev args, Groups groups, int team, int64_t ru
     A sum[N] = {}, sums[N * kSums] = {}, total = 0;
     each([&](Pack<T, N> value, int64_t, int64_t at_y) {
       unrolled<N>([&](int i) { sum[i] += value[i] - origin[i]; });
-      if (Order == 0) *(Pack<T, N>*)((T*)args.outputs[0] + at_y) = value;
+      if (Order == 0) store_pack((T*)args.outputs[0] + at_y, value);
     });
     team_sum(sum, teams, kThreads);
     each([&](Pack<T, N> value, int64_t at, int64_t at_y) {
@@ -83,7 +83,7 @@ MODEGAN_KERNEL moments(MinibatchStdDev args, Groups groups, int team, int64_t ru
       unrolled<N>([&](int i) {
         formula.add(formula.deviation(value[i], origin[i], sum[i]), v[i], sums + i * kSums);
       });
-      if (Order == 2) *(Pack<T, N>*)((T*)args.outputs[1] + at_y) = v;
+      if (Order == 2) store_pack((T*)args.outputs[1] + at_y, v);
     });
     team_sum(sums, teams, kThreads);
     unrolled<N>([&](int i) { total += formula.finish(sums + i * kSums, SquareRoot{}); });

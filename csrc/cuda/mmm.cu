@@ -94,8 +94,8 @@ struct Sides {
 };
 
 template <class A>
-__global__ void __launch_bounds__(kEigenThreads)
-    decompose(const __grid_constant__ Sides<A> sides, int count) {
+MODEGAN_KERNEL_OF(kEigenThreads)
+decompose(const __grid_constant__ Sides<A> sides, int count) {
   constexpr int kShared = 40 * 1024 / sizeof(A);
   __shared__ A shared[kShared];
   for_each_task(count, [&](int64_t task) {

@@ -7,12 +7,15 @@
 namespace modegan::cuda {
 namespace {
 
-constexpr int kHeld = 4;
+// Fewer where there are more inputs or more elements to a pack, which need the registers.
+template <int Order, int N>
+constexpr int kHeldPacks = Order == 0 ? 4 : (Order == 1 ? 4 : 2) / (N == 8 ? 2 : 1);
 
 template <class T, int Order, int N, bool Last>
 MODEGAN_KERNEL pixel_norm(Derivative args, PixelNormFormula<Order, Wide<T>> formula, int team) {
   using A = Wide<T>;
   using Formula = PixelNormFormula<Order, A>;
+  constexpr int kHeld = kHeldPacks<Order, N>;
   constexpr int kInputs = Formula::kInputs, kSums = Formula::kSums, kPixels = Last ? 1 : N;
   const int64_t channels = args.shape.channels, pixels = args.shape.pixels;
   const int64_t units = args.shape.batch * pixels / kPixels, stride = Last ? N : pixels;
@@ -72,6 +75,7 @@ MODEGAN_KERNEL pixel_norm(Derivative args, PixelNormFormula<Order, Wide<T>> form
 template <class T, int Order, int N>
 void normalize(const PixelNorm& args, bool last) {
   using A = Wide<T>;
+  constexpr int kHeld = kHeldPacks<Order, N>;
   const Shape shape = args.shape;
   const PixelNormFormula<Order, A> formula{A(args.eps), A(args.negative_slope),
                                            A(1) / shape.channels};

@@ -32,11 +32,12 @@ struct Table {
     Term<A>* next = terms + list * capacity();
     if (adjoint) {
       const int64_t end = std::min(position + axis.reach() + 1, axis.size) * axis.scale;
-      for (int64_t output = std::max<int64_t>(position - axis.reach(), 0) * axis.scale;
-           output < end; ++output)
-        for_each_source(axis, output, tap, [&](int64_t input, double weight) {
-          if (input == position) *next++ = {int(output), A(weight)};
-        });
+      _Pragma("unroll 1") for (int64_t output =
+                                   std::max<int64_t>(position - axis.reach(), 0) * axis.scale;
+                               output < end; ++output)
+          for_each_source(axis, output, tap, [&](int64_t input, double weight) {
+            if (input == position) *next++ = {int(output), A(weight)};
+          });
     } else {
       for_each_source(axis, position, tap,
                       [&](int64_t input, double weight) { *next++ = {int(input), A(weight)}; });

@@ -17,7 +17,7 @@ template <class T>
 MODEGAN_DEVICE void load_weights(const Strided<T>& weight, int64_t first, Outputs (*slice)[kTaps]) {
   for (int i = threadIdx.x; i < kSlice * kTaps; i += blockDim.x) {
     const int64_t in = first + i / kTaps;
-    store<kOutputs>(slice[i / kTaps][i % kTaps].items, [&](int out) {
+    slice[i / kTaps][i % kTaps] = pack_of<float, kOutputs>([&](int out) {
       return out < weight.batch && in < weight.channels ? widen(*weight.at(out, in, i % kTaps)) : 0;
     });
   }
@@ -56,7 +56,7 @@ MODEGAN_KERNEL forward(Strided<T> x, Strided<T> weight, Strided<T> y, const T* b
       }
     }
     unrolled<kTaps>([&](int tap) {
-      store<kOutputs>(taps[tap][threadIdx.x].items, [&](int out) { return sums[tap][out]; });
+      taps[tap][threadIdx.x] = pack_of<float, kOutputs>([&](int out) { return sums[tap][out]; });
     });
     __syncthreads();
 
@@ -82,9 +82,9 @@ constexpr int kPixels = 128, kBackwardThreads = kTaps * kSlice;
 
 // Part p takes every `parts`-th tile, and sums its weight gradient into sums[p][in][tap].
 template <class T>
-__global__ void __launch_bounds__(kBackwardThreads)
-    backward(Strided<T> x, Strided<T> weight, Strided<T> grad, Strided<T> grad_x, Outputs* sums,
-             int64_t parts, Resampler<float> resampler) {
+MODEGAN_KERNEL_OF(kBackwardThreads)
+backward(Strided<T> x, Strided<T> weight, Strided<T> grad, Strided<T> grad_x, Outputs* sums,
+         int64_t parts, Resampler<float> resampler) {
   __shared__ Outputs taps[kTaps][kPixels], weights[kSlice][kTaps];
   __shared__ float slice[kSlice][kPixels + 1];  // Padded, so that columns use every bank.
   const int64_t pixels = x.height * x.width, tiles = ceil_div(pixels, kPixels);
@@ -104,7 +104,7 @@ __global__ void __launch_bounds__(kBackwardThreads)
                                         sum[out] += factor * widen(*grad.at(n, out, r, c));
                                     });
                                   });
-        store<kOutputs>(taps[tap][p].items, [&](int out) { return sum[out]; });
+        taps[tap][p] = pack_of<float, kOutputs>([&](int out) { return sum[out]; });
       }
 
       for (int64_t first = 0; first < x.channels; first += kSlice) {
@@ -128,7 +128,7 @@ __global__ void __launch_bounds__(kBackwardThreads)
           }
           Outputs* total = sums + (part * x.channels + first + in) * kTaps + tap;
           const Outputs before = task == part ? Outputs{} : *total;
-          store<kOutputs>(total->items, [&](int out) { return before[out] + sum[out]; });
+          *total = pack_of<float, kOutputs>([&](int out) { return before[out] + sum[out]; });
         }
         __syncthreads();
         if (!grad_x.data) continue;

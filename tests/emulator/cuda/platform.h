@@ -13,8 +13,12 @@
 #define __device__
 #define __forceinline__ inline
 #define __grid_constant__
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static  // Blocks run one at a time.
+
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
 
 namespace emulator {
 
@@ -36,6 +40,7 @@ uint64_t exchange(uint64_t value, int lane_mask);
 #define blockDim emulator::block_size
 #define gridDim emulator::grid_size
 
+inline void __stwb(uint4* to, uint4 value) { *to = value; }
 inline void __syncthreads() { emulator::block_barrier(false); }
 inline bool __syncthreads_or(bool vote) { return emulator::block_barrier(vote); }
 
