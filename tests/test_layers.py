@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import parametrizations
+from torch.utils.checkpoint import checkpoint
 
 import modegan
 from modegan import (
@@ -90,6 +91,17 @@ def test_empty_batch(path):
     y.sum().backward()
     assert (y.shape, x.grad.shape) == ((0, 6, 8, 16), x.shape)
     assert not any(p.grad.any() for p in model.parameters())
+
+
+def test_checkpointing_and_inference_mode():
+    model, inputs = Everything().eval(), example()
+    plain, recomputed = model(*inputs), checkpoint(model, *inputs, use_reentrant=False)
+    grads = [
+        torch.autograd.grad(y.sin().sum(), list(model.parameters())) for y in (plain, recomputed)
+    ]
+    torch.testing.assert_close(*grads)
+    with torch.inference_mode():
+        torch.testing.assert_close(model(*inputs), plain)
 
 
 def test_meta_device():

@@ -19,6 +19,7 @@ from modegan import (
     r1_penalty,
     take_draws,
 )
+from modegan.ops.dispatch import reference_only
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -148,6 +149,27 @@ def test_losses_are_bounded_near_collapse(path, dtype, gap):
         assert gradient.abs().max() <= steepest
         if gap >= 1e-3:
             assert gradient.any()
+
+
+def test_more_draws_than_the_kernels_take():
+    x, z = torch.randn(2, 65, 1, 80, dtype=torch.float64)
+    torch.testing.assert_close(MMMLoss()(list(x)), oracles.mmm_loss(list(x)))
+    torch.testing.assert_close(ModeSeekingLoss()(list(x), list(z)), oracles.mode_seeking_loss(x, z))
+
+
+def test_mmm_with_real_data_of_another_dtype_and_layout(path):
+    fake, real = photos(16) / 2, photos(16)
+    want = MMMLoss()(fake, LABELS, real=real)
+    for other in (real.double(), real.half().contiguous(memory_format=torch.channels_last)):
+        torch.testing.assert_close(MMMLoss()(fake, LABELS, real=other), want, rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("fakes, reals", [(24, 7), (7, 24), (9, 2)])
+def test_kernels_and_reference_rescale_real_alike(path, fakes, reals):
+    fake, real = photos(fakes).double(), 1.1 * photos(reals).double()
+    got = value_and_gradient(lambda x: MMMLoss()(x, real=real), fake)
+    with reference_only():
+        torch.testing.assert_close(got, value_and_gradient(lambda x: MMMLoss()(x, real=real), fake))
 
 
 def test_mmm_with_constant_real_data(path):

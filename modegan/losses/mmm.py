@@ -111,6 +111,8 @@ def mmm_loss(
     _check_options(form, reduction, eps)
     if real is None and real_labels is not None:
         raise ValueError("real_labels was given without real")
+    if isinstance(fakes, (list, tuple)) and all(map(torch.is_tensor, fakes)):
+        draws.check_list("fakes", fakes)  # One draw would pass for one condition.
     batches = _batches("fakes", fakes, "labels", labels)
     if batches[0].draws[0].shape[0] == 0:
         return draws.empty_batch_loss([batch.draws for batch in batches], reduction)
