@@ -146,7 +146,10 @@ def ninja_file(compiler: list[str], torch: Path, nvcc: str | None) -> str:
             "host", sorted(CSRC.glob("cuda/*.cpp")), f"{cxx} {STABLE_ABI} -DUSE_CUDA {listed}"
         )
         cuda += objects("device", sorted(CSRC.glob("cuda/*.cu")), f"{tool} {NVCC_FLAGS}")
-        link(CUDA, host + cuda, tool, f"{torch_libraries} -ltorch_cuda")
+        toolkit = command(
+            "-L", Path(nvcc).parents[1] / "lib"
+        )  # nvcc from PyPI does not look there.
+        link(CUDA, host + cuda, tool, f"{toolkit} {torch_libraries} -ltorch_cuda")
     return "\n".join(lines) + "\n"
 
 

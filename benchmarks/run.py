@@ -102,7 +102,8 @@ def main() -> None:
                 moved = contest.traffic * math.prod(contest.shapes[0]) * dtype.itemsize
                 row += f"  {moved / ours / bandwidth:4.0%} of copy"
             if on_gpu:
-                row += f"  {peak_bytes(steps['modegan']) / peak_bytes(steps['eager']):4.0%} of eager's memory"
+                memory = peak_bytes(steps["modegan"]) / peak_bytes(steps["eager"])
+                row += f"  {memory:4.0%} of eager's memory"
             print(row, flush=True)
 
     print("\n| Op | Against | Geometric mean | Worst | Best |\n| --- | --- | --- | --- | --- |")

@@ -11,8 +11,8 @@ from cases import LARGE, assert_matches_oracle, each, resize
 
 # Each width of pack in both layouts, misaligned inputs, and the kernels of second derivatives.
 SANITIZED = (
-    "values_and_gradients and not (strided or tall or torch.float16 or float64 or offset and float32)"
-    " or large_inputs and not resize"
+    "values_and_gradients and not (strided or tall or torch.float16 or float64"
+    " or offset and float32) or large_inputs and not resize"
 )
 
 

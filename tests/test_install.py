@@ -94,7 +94,9 @@ def test_a_cpu_only_torch_leaves_the_cuda_library_alone():
     assert "cuda_archs=()" in python("-c", program, cwd=ROOT).stdout
 
 
-@pytest.mark.parametrize("archs, advice", [((), "nvcc of CUDA"), (("sm_90",), "ARCH_LIST=8.6")])
+@pytest.mark.parametrize(
+    "archs, advice", [((), "install nvcc 13.0"), (("sm_90",), "ARCH_LIST=8.6")]
+)
 def test_a_gpu_without_kernels_gets_one_warning(archs, advice, monkeypatch, recwarn):
     monkeypatch.setattr(library, "CUDA_ARCHS", archs)
     monkeypatch.setattr(dispatch, "_devices", {})

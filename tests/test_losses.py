@@ -60,7 +60,7 @@ def test_mmm_stops_at_the_diversity_of_the_data(path):
         value, gradient = value_and_gradient(lambda x: MMMLoss()(x, LABELS, real=real), fake)
         assert value == 0
         assert not gradient.any()
-    assert MMMLoss()(real / 2, LABELS, real=real) == pytest.approx(math.log(2), abs=0.01)
+    assert MMMLoss()(real / 2, LABELS, real=real).item() == pytest.approx(math.log(2), abs=0.01)
 
 
 def test_descending_mmm_ends_at_the_data(path):
@@ -87,7 +87,7 @@ def test_mmm_allows_for_a_real_batch_of_another_size(path, fakes, reals):
         return sum(losses) / len(losses)
 
     assert mean_loss(1.0) < 0.12
-    assert mean_loss(0.25) == pytest.approx(math.log(4), abs=0.2)
+    assert mean_loss(0.25).item() == pytest.approx(math.log(4), abs=0.2)
 
 
 def test_mmm_input_forms_agree(path):
@@ -128,7 +128,7 @@ def test_no_gradient_reaches_real():
 
 def test_mmm_of_many_points_in_the_plane():
     x, labels = torch.randn(200_000, 2, dtype=torch.float64), torch.arange(200_000) % 1000
-    assert MMMLoss()(x / 4, labels, real=x) == pytest.approx(math.log(4), abs=0.01)
+    assert MMMLoss()(x / 4, labels, real=x).item() == pytest.approx(math.log(4), abs=0.01)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

@@ -174,6 +174,14 @@ def test_second_derivatives_under_the_eager_backend(case):
 
 
 @each(SMALL)
+def test_second_derivatives_with_offloaded_tensors(case):
+    inputs = case.inputs()
+    with torch.autograd.graph.save_on_cpu():
+        got = derivatives(case, inputs, 2)
+    assert_all_near(got, derivatives(case.oracle, inputs, 2), 1e-8)
+
+
+@each(SMALL)
 def test_function_transforms(case):
     inputs = tuple(x.detach() for x in case.inputs())
     tangents = tuple(torch.randn_like(x) for x in inputs)

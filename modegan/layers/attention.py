@@ -45,4 +45,5 @@ class SelfAttention2d(nn.Module):
         query, key, value = (layer(x).flatten(2) for layer in (self.query, self.key, self.value))
         # Written out: PyTorch's fused attention has no second derivative, which penalties need.
         attention = (query.mT @ key).softmax(-1)
-        return x + self.gamma * self.out((value @ attention.mT).unflatten(2, x.shape[2:]))
+        mixed = (value @ attention.mT).view(*value.shape[:2], *x.shape[2:])
+        return x + self.gamma * self.out(mixed)

@@ -62,23 +62,25 @@ def reference_only() -> Iterator[None]:
 
 
 def _has_kernels(device: torch.device) -> bool:
+    # An exported graph has to run where modegan is not installed.
+    if torch.compiler.is_exporting():
+        return False
     if device not in _devices:
         # ROCm calls its devices "cuda" too.
         possible = device.type == "cpu" or (device.type == "cuda" and bool(torch.version.cuda))
         missing = library.missing_kernels(device) if possible else None
         if missing and missing not in _devices.values():
-            reinstall = (
-                "then reinstall modegan with pip's --force-reinstall --no-deps --no-cache-dir"
-            )
             warnings.warn(
-                f"modegan runs its slower PyTorch reference: it was installed without {missing}, {reinstall}.",
+                f"modegan runs its slower PyTorch reference: it was installed without {missing}, "
+                "then reinstall modegan with pip's --force-reinstall --no-deps --no-cache-dir.",
                 stacklevel=5,
             )
         _devices[device] = missing if possible else "any"
     return _devices[device] is None
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler.
+# What torch.compiler.assume_constant_result does, without importing the compiler. Traced instead
+# of run, the function could not warn, and in torch 2.11 is_exporting() would always be true.
 _has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
@@ -86,10 +88,9 @@ def _native(tensors: list[Tensor]) -> bool:
     for tensor in tensors:
         if type(tensor) not in _PLAIN:
             return False
-    # An exported graph has to run where modegan is not installed.
-    if _reference_only or torch.compiler.is_exporting() or is_tracing() or _transformed():
-        return False
-    return _has_kernels(tensors[0].device)
+    return not (_reference_only or is_tracing() or _transformed()) and _has_kernels(
+        tensors[0].device
+    )
 
 
 def pull_back(function: Callable[..., Any], grads: Any, *args: Any) -> list[Tensor | None]:
@@ -105,7 +106,24 @@ def pull_back(function: Callable[..., Any], grads: Any, *args: Any) -> list[Tens
         return _tensors(result if isinstance(result, tuple) else [result])[: len(grads)]
 
     floats = [t for t in tensors if t.is_floating_point()]
-    results = iter(torch.func.vjp(leading_outputs, *floats)[1](grads))
+    if _transformed():
+        results = iter(torch.func.vjp(leading_outputs, *floats)[1](grads))
+    else:  # torch.func refuses saved-tensor hooks, and in torch 2.11 it breaks compiled graphs.
+        higher = torch.is_grad_enabled()
+        with torch.enable_grad():
+            # Through an alias, a tensor that is passed twice gets each gradient apart.
+            floats = [
+                t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in floats
+            ]
+            live = [
+                (y, g)
+                for y, g in zip(leading_outputs(*floats), grads, strict=True)
+                if y.requires_grad
+            ]
+        outputs, grads = zip(*live, strict=True)
+        results = iter(
+            torch.autograd.grad(outputs, floats, grads, create_graph=higher, materialize_grads=True)
+        )
     return [next(results) if t.is_floating_point() else None for t in tensors]
 
 

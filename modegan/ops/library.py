@@ -50,7 +50,7 @@ def missing_kernels(device: torch.device) -> str | None:
     if device.type == "cpu":
         return None
     if not CUDA_ARCHS:
-        return f"its CUDA kernels. For the fast path, put the nvcc of CUDA {torch.version.cuda} on PATH"
+        return f"its CUDA kernels. For the fast path, install nvcc {torch.version.cuda}"
     major, minor = torch.cuda.get_device_capability(device)
     if 10 * major + minor < int(CUDA_ARCHS[0][3:]):
         return f"kernels for this GPU. For the fast path, set TORCH_CUDA_ARCH_LIST={major}.{minor}"

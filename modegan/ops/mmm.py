@@ -77,7 +77,7 @@ def reference(
     values, rank = spectrum(Batch(fakes, labels))
     place = torch.arange(len(values), device=values.device)
     wanted = variance = None
-    if reals:
+    if len(reals) > 0:
         data, data_rank = spectrum(Batch([x.detach() for x in reals], real_labels))
         variance = (data.sum() / data_rank).to(values.dtype)
         wanted = variance * _at_rank(data / (variance + _TINY), data_rank, place, rank).to(
@@ -140,6 +140,6 @@ def mmm(fake: Batch, real: Batch | None, eps: float) -> Tensor:
         real, suits = Batch([], None), _suits_kernel(fake)
     else:
         suits = _suits_kernel(fake) and _suits_kernel(real)
-    layouts = [bool(b.draws) and tensors.is_channels_last(b.draws[0]) for b in (fake, real)]
+    layouts = [len(b.draws) > 0 and tensors.is_channels_last(b.draws[0]) for b in (fake, real)]
     op = _op if suits else reference
     return op(fake.draws, fake.labels, real.draws, real.labels, float(eps), *layouts)[0]

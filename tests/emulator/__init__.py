@@ -59,7 +59,7 @@ def write_if_changed(path, text):
 
 @functools.cache
 def load():
-    """With SANITIZED_SOURCE set, builds that folder with sanitizers, whose runtime must be loaded."""
+    """With SANITIZED_SOURCE set, builds that folder with sanitizers, which must be preloaded."""
     if source := os.environ.get("SANITIZED_SOURCE"):
         return build("emulator_sanitized", Path(source), sanitize=True)
     return build("emulator")
