@@ -63,7 +63,7 @@ class Critic(nn.Module):
 
 def main() -> None:
     parser = training.argument_parser(__doc__, steps=2400, out="runs/quickstart")
-    parser.add_argument("--weight", type=float, default=5.0, help="of MMMLoss (default: 5)")
+    parser.add_argument("--weight", type=float, default=1.0, help="of MMMLoss (default: 1)")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     dataset = data.load(args.data, SIZE, least=training.PER_CLASS)
