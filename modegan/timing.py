@@ -8,11 +8,19 @@ import torch
 
 
 def race(
-    steps: Mapping[str, Callable[[], object]], device: torch.device, seconds: float
+    steps: Mapping[str, Callable[[], object]],
+    device: torch.device,
+    seconds: float,
+    least_rounds: int = 5,
+    rest: float = 0,
 ) -> dict[str, float]:
-    """Returns the median seconds for a step. Contenders take turns, so drift hits them alike."""
+    """Returns the median seconds for a step. Contenders take turns, so drift hits them alike.
+
+    A rest before each turn lets the threads of the last contender's library stop spinning.
+    """
 
     def per_call(step: Callable[[], object], calls: int) -> float:
+        time.sleep(rest)
         torch.get_device_module(device).synchronize(device)
         start = time.perf_counter()
         for _ in range(calls):
@@ -23,6 +31,6 @@ def race(
     calls = {name: int(0.02 / per_call(step, 1)) + 1 for name, step in steps.items()}
     rounds: list[dict[str, float]] = []
     deadline = time.perf_counter() + seconds
-    while len(rounds) < 5 or time.perf_counter() < deadline:
+    while len(rounds) < least_rounds or time.perf_counter() < deadline:
         rounds.append({name: per_call(step, calls[name]) for name, step in steps.items()})
     return {name: statistics.median(times[name] for times in rounds) for name in steps}

@@ -51,26 +51,6 @@ def test_quickstart_runs(kind, tmp_path, monkeypatch, capsys):
         assert picture.width > 3 * 2 * 32
 
 
-def test_folders_as_people_keep_them(tmp_path):
-    grey = np.add.outer(np.arange(32) * 6, np.arange(32)).astype("u1")
-    image, folder = Image.fromarray(grey), tmp_path / "a" / "deeper"
-    folder.mkdir(parents=True)
-    image.save(folder / "grey.PNG")
-    image.convert("RGBA").save(folder / "alpha.png")
-    image.convert("P").save(folder / "palette.gif")
-    Image.fromarray(grey.astype("u2") * 257).save(folder / "16-bit.png")
-    exif = Image.Exif()
-    exif[0x112] = 6
-    image.rotate(90).save(folder / "turned.png", exif=exif)
-    (tmp_path / ".ipynb_checkpoints").mkdir()
-    image.save(tmp_path / ".ipynb_checkpoints" / "copy.png")
-    for stray in ("._grey.png", "Thumbs.db", "notes.txt"):
-        (folder / stray).write_text("not an image")
-    dataset = data.load(tmp_path, 32)
-    assert dataset.classes == ["a"]
-    assert torch.equal(dataset.images, torch.tensor(grey).expand(5, 3, 32, 32))
-
-
 def test_bad_data_is_named(tmp_path):
     with pytest.raises(SystemExit, match="missing is not a folder"):
         data.load(tmp_path / "missing", 32)

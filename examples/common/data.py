@@ -7,9 +7,11 @@ from pathlib import Path
 import numpy as np
 import torch
 import torch.nn.functional as F
-from PIL import Image, ImageOps
+from PIL import ImageOps
 from torch import Tensor
 from tqdm import tqdm
+
+from modegan import metrics
 
 # A sett is the order of a plaid's three colours across one repeat, two threads to a digit.
 SETTS = ["00001111", "00220011", "01111102", "22220000"]
@@ -87,28 +89,17 @@ def idx_files(folder: Path, size: int) -> Dataset:
 
 
 def class_folders(root: Path, size: int) -> Dataset:
-    """Crops images to their central square. Hidden files and other file types are passed over."""
-    suffixes = {s for s, kind in Image.registered_extensions().items() if kind in Image.OPEN}
-    found = sorted(
-        path.relative_to(root) for folder in root.iterdir() for path in folder.rglob("*")
-    )
-    visible = [f for f in found if not any(part.startswith(".") for part in f.parts)]
-    files = [f for f in visible if f.suffix.lower() in suffixes]
+    """Crops images to their central square."""
+    files = [(path, label) for path, label in metrics.find_images(root) if label is not None]
     if not files:
         raise SystemExit(f"--data {root} has no subfolder with images: it needs one for each class")
-    classes, labels = np.unique([f.parts[0] for f in files], return_inverse=True)
-    images = np.stack([read_image(root / f, size) for f in tqdm(files, "reading", leave=False)])
-    return Dataset(
-        torch.from_numpy(images).permute(0, 3, 1, 2), torch.tensor(labels), classes.tolist()
-    )
-
-
-def read_image(path: Path, size: int) -> np.ndarray:
+    classes, labels = np.unique([label for _, label in files], return_inverse=True)
     try:
-        with Image.open(path) as stored:
-            image = ImageOps.exif_transpose(stored)
-            if image.mode.startswith("I"):  # 16-bit grey, which convert() would clip to white.
-                image = Image.fromarray(np.asarray(image) / 257 + 0.5)
-            return np.asarray(ImageOps.fit(image.convert("RGB"), (size, size)))
-    except (OSError, SyntaxError, Image.DecompressionBombError) as error:
-        raise SystemExit(f"cannot read {path}: {error}") from None
+        images = [
+            np.asarray(ImageOps.fit(metrics.read_image(path), (size, size)))
+            for path, _ in tqdm(files, "reading", leave=False)
+        ]
+    except OSError as error:
+        raise SystemExit(error) from None
+    pixels = torch.from_numpy(np.stack(images)).permute(0, 3, 1, 2)
+    return Dataset(pixels, torch.tensor(labels), classes.tolist())

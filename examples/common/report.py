@@ -8,21 +8,18 @@ import torch.nn.functional as F
 from PIL import Image, ImageDraw
 from torch import Tensor
 
+from modegan import metrics
+
 
 def diversity(real: list[Tensor], fake: list[Tensor]) -> float:
-    """The pixels' standard deviation within a class, as a share of the real one."""
-    spreads = [fmean(x.var(0).mean().sqrt().item() for x in side) for side in (real, fake)]
-    return spreads[1] / spreads[0] if spreads[0] else float("nan")
+    labels = ([c for c, x in enumerate(side) for _ in x] for side in (real, fake))
+    return metrics.diversity(torch.cat(real), torch.cat(fake), *labels)
 
 
 def coverage(real: list[Tensor], fake: list[Tensor], k: int) -> float:
-    """The share of real images with a fake nearer than their k-th real neighbour, in pixels."""
-
-    def of_class(x: Tensor, y: Tensor) -> float:
-        radii = distances(x, x).kthvalue(min(k + 1, len(x))).values
-        return (distances(x, y).amin(1) <= radii).float().mean().item()
-
-    return fmean(map(of_class, real, fake))
+    """Within each class, in pixels."""
+    pairs = zip(real, fake, strict=True)
+    return fmean(metrics.prdc(x, y, min(k, len(x) - 1, len(y) - 1)).coverage for x, y in pairs)
 
 
 def modes_found(modes: Tensor, fake: list[Tensor]) -> int:

@@ -1,0 +1,72 @@
+"""The Frechet distance between Gaussians fitted to two sets of features."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from modegan.metrics.samples import Array, as_pair, fast_dtype, mean_of, metric, order_of, spans
+
+_BLOCK = 256  # Of triangular and symmetric products, whose other half is skipped.
+
+
+@metric
+def fid(real: Array, fake: Array) -> float:
+    """|mean_r - mean_f|^2 + tr(C_r + C_f - 2 sqrt(C_r C_f)), with N - 1 covariances.
+
+    It is real and not negative for any two sets of 2 or more samples.
+
+    >>> x = torch.tensor([[0.0], [2.0]])
+    >>> round(fid(x, x + 3), 6)
+    9.0
+    """
+    x, y = as_pair(real, fake, 2)
+    (mean_x, a), (mean_y, b) = _gaussian(x), _gaussian(y)
+    # With C_r = a'a and C_f = b'b, the root's trace is the sum of the singular values of a b'.
+    product = _product(a, b) if len(a) > len(b) else _product(b, a)
+    squares = torch.linalg.eigvalsh(_add_gram(product.new_zeros(product.shape[1:] * 2), product))
+    # Roots of rounding noise would add up to far more than the noise.
+    root = squares[squares > 1e-15 * squares[-1]].sqrt().sum()
+    distance = (mean_x - mean_y).square().sum() + a.square().sum() + b.square().sum() - 2 * root
+    return max(float(distance), 0.0)
+
+
+def _gaussian(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the mean, and a factor f of the covariance f'f with no more rows than it needs."""
+    (count, features), mean = x.shape, mean_of(x)
+    if count <= features:
+        return mean, (x - mean) / math.sqrt(count - 1)
+    order = order_of(x)
+    for dtype in dict.fromkeys([fast_dtype(x), torch.float64]):
+        gram, centre = mean.new_zeros(features, features), mean.to(dtype)
+        for rows in spans(count, 2048):
+            _add_gram(gram, x.index_select(0, order[rows]).to(dtype).sub_(centre))
+        covariance = gram.addr_(centre - mean, mean - centre, alpha=count).div_(count - 1)
+        variances = covariance.diagonal().clone()
+        covariance.diagonal().add_(variances == 0)  # A constant feature stands apart from the rest.
+        lower, failed = torch.linalg.cholesky_ex(covariance)
+        covariance.diagonal().copy_(variances)
+        # A feature that the others all but determine is lost in rounding.
+        least = math.sqrt(torch.finfo(dtype).eps) * variances
+        if not failed and (lower.diagonal().square() >= least).all():
+            lower.diagonal().mul_(variances != 0)
+            return mean, lower.T
+    values, vectors = torch.linalg.eigh(covariance)
+    kept = values >= 1e-15 * values[-1]
+    return mean, (vectors[:, kept] * values[kept].sqrt()).T
+
+
+def _add_gram(total: Tensor, x: Tensor) -> Tensor:
+    """Adds x'x to the lower triangle of total."""
+    for block in spans(x.shape[1], _BLOCK):
+        total[block.start :, block] += x[:, block.start :].T @ x[:, block]
+    return total
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """a b', without the work on a's zeros if it is a Cholesky factor."""
+    blocks = []
+    for block in a.split(_BLOCK):
+        first = int(block.any(0).byte().argmax())
+        blocks.append(block[:, first:] @ b[:, first:].T)
+    return torch.cat(blocks)
