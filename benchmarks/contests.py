@@ -1,28 +1,37 @@
-"""What is timed: the shapes of public GANs, and the PyTorch that users write for each op."""
+"""What is timed: the shapes of public GANs, fresh shapes from a seed, and tiny ones."""
 
+import math
+import random
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 
+import peers
 import torch
-import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 import modegan
+from modegan import functional
 
 Function = Callable[..., Tensor]
+Contenders = tuple[nn.Module, dict[str, Function]]
+OURS = ("module", "functional")
 
 
 @dataclass
 class Contest:
-    """Contenders take the same tensors. The first `trained` of them get gradients."""
+    """`make` returns our layer, whose parameters all share, and the contenders.
+
+    They take tensors of these shapes, and the first `trained` of them get gradients.
+    """
 
     op: str
     name: str
     shapes: list[tuple[int, ...]]
-    trained: int
-    contenders: dict[str, Function]
-    traffic: float = 0  # If memory-bound: the least bytes that move, in sizes of the first tensor.
+    make: Callable[[], Contenders]
+    trained: int = 1
+    traffic: int = 0  # If memory-bound: the least bytes that move, in sizes of the first tensor.
+    flops: int = 0  # Otherwise: those of the taps-first form.
 
 
 # Model, batch, in channels, out channels, input side. All are 3x3 kernels at twice the size.
@@ -76,118 +85,184 @@ LAST_BLOCKS = [(16, 512, 4), (32, 512, 4), (64, 512, 4), (128, 512, 4)]
 IMAGES = [(32, 32), (64, 64), (20, 64), (20, 128), (20, 256), (2, 216)]
 
 
-def stock_nearest(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    return F.conv2d(F.interpolate(x, scale_factor=2), weight, bias, padding=1)
+def resize_conv(
+    model: str, n: int, inputs: int, outputs: int, size: tuple[int, int], kernel: int, mode: str
+) -> Contest:
+    options = {"mode": mode, "padding_mode": "reflect" if model == "pix2pix" else "zeros"}
 
-
-def stock_bilinear(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    up = F.interpolate(x, scale_factor=2, mode="bilinear")
-    return F.conv2d(F.pad(up, (1, 1, 1, 1), "reflect"), weight, bias)
-
-
-def folded(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    """Nearest 2x and a 3x3 kernel are one transposed convolution with a 4x4 kernel."""
-    w = F.pad(weight.flip(2, 3).transpose(0, 1), (1, 1, 1, 1))
-    w = w[:, :, 1:] + w[:, :, :-1]
-    return F.conv_transpose2d(x, w[..., 1:] + w[..., :-1], bias, stride=2, padding=1)
-
-
-def pixel_norm(x: Tensor) -> Tensor:
-    a = F.leaky_relu(x, 0.2)
-    return a * torch.rsqrt(a.square().mean(1, keepdim=True) + 1e-8)
-
-
-def class_stddev(x: Tensor, labels: Tensor) -> Tensor:
-    members = F.one_hot(labels, 10).to(x.dtype)
-    average = members.T / members.sum(0).clamp_min(1)[:, None]
-    features = x.flatten(1)
-    variance = average @ (features - members @ (average @ features)).square()
-    spread = (variance + 1e-8).sqrt().mean(1)[labels]
-    return torch.cat([x, spread.view(-1, 1, 1, 1).expand(-1, 1, *x.shape[2:])], 1)
-
-
-def mode_seeking(a: Tensor, b: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
-    return 1 / ((a - b).abs().mean() / (z1 - z2).abs().mean() + 1e-5)
-
-
-def spectral_shortfall(fake: Tensor, real: Tensor) -> Tensor:
-    """The MMM loss from each side's independent differences, (differences, ...)."""
-    own, data = (
-        torch.linalg.eigvalsh(d @ d.T / d.shape[1])
-        for d in (fake.flatten(1).float(), real.flatten(1).float())
-    )
-    floor = 1e-4 * data.mean()
-    return ((data + floor).log() - (own + floor).log()).relu().mean() / 2
-
-
-def mmm_of_pairs(a: Tensor, b: Tensor, real_a: Tensor, real_b: Tensor) -> Tensor:
-    return spectral_shortfall(a - b, real_a - real_b)
-
-
-def mmm_of_labels(fake: Tensor, real: Tensor, labels: Tensor, classes: int) -> Tensor:
-    fake, real, same = fake.float(), real.float(), (labels[:, None] == labels).float()
-    centre = torch.eye(len(labels), device=fake.device) - same / same.sum(1, keepdim=True)
-    own, data = (
-        torch.linalg.eigvalsh(d @ d.T / d.shape[1])[classes:]
-        for d in (centre @ fake.flatten(1), centre @ real.flatten(1))
-    )
-    floor = 1e-4 * data.mean()
-    return ((data + floor).log() - (own + floor).log()).relu().mean() / 2
-
-
-def rivals(ours: Function, eager: Function) -> dict[str, Function]:
-    return {"modegan": ours, "eager": eager, "compiled": torch.compile(eager, dynamic=False)}
-
-
-def contests(batch_factor: int = 1) -> Iterator[Contest]:
-    """A GPU needs larger batches than a CPU to be kept busy."""
-    resize = modegan.functional.resize_conv2d
-    for model, n, inputs, outputs, side in UPSAMPLERS:
-        n *= batch_factor
-        shapes = [(n, inputs, side, side), (outputs, inputs, 3, 3), (outputs,)]
-        contenders = {"modegan": resize, "eager": stock_nearest, "folded": folded}
-        if model == "pix2pix":  # Bilinear upsampling has no folded form.
-            contenders = {
-                "modegan": partial(resize, mode="bilinear", padding_mode="reflect"),
-                "eager": stock_bilinear,
-            }
-        yield Contest(
-            "resize_conv", f"{model} {n} x {inputs}->{outputs} @{side}", shapes, 3, contenders
+    def make() -> Contenders:
+        layer = modegan.ResizeConv2d(inputs, outputs, kernel, **options)
+        contenders = {
+            "module": layer,
+            "functional": lambda x: functional.resize_conv2d(
+                x, layer.weight, layer.bias, **options
+            ),
+            "eager": partial(peers.resize_conv, layer),
+        }
+        # Bilinear upsampling has no folded form.
+        return layer, contenders | (
+            {"folded": partial(peers.folded, layer)} if mode == "nearest" else {}
         )
 
-    for n, channels, side in ACTIVATIONS:
-        n *= batch_factor
-        contenders = rivals(modegan.PixelNorm(negative_slope=0.2), pixel_norm)
-        yield Contest(
-            "pixel_norm", f"{n} x {channels} @{side}", [(n, channels, side, side)], 1, contenders, 5
-        )
+    name = f"{model} {n} x {inputs}->{outputs} @{size[0]}x{size[1]} {mode} {kernel}x{kernel}"
+    flops = 6 * n * inputs * outputs * math.prod(size) * kernel**2
+    return Contest("resize_conv", name, [(n, inputs, *size)], make, flops=flops)
 
-    for n, channels, side in LAST_BLOCKS:
-        n *= batch_factor
-        labels = torch.randint(10, (n,))
-        contenders = rivals(
-            partial(modegan.MinibatchStdDev(), labels=labels), partial(class_stddev, labels=labels)
-        )
-        yield Contest(
-            "class_stddev",
-            f"{n} x {channels} @{side}",
-            [(n, channels, side, side)],
-            1,
-            contenders,
-            5,
-        )
 
-    seeking, mmm = modegan.ModeSeekingLoss(), modegan.MMMLoss()
-    for n, side in IMAGES:
-        name, image = f"2 x {n} @{side}", (n, 3, side, side)
-        contenders = rivals(lambda a, b, z1, z2: seeking([a, b], [z1, z2]), mode_seeking)
-        yield Contest("mode_seeking", name, [image, image, (n, 100), (n, 100)], 2, contenders, 6)
-        contenders = rivals(lambda a, b, c, d: mmm([a, b], real=[c, d]), mmm_of_pairs)
-        yield Contest("mmm_draws", name, [image] * 4, 2, contenders, 8)
-        classes = min(n, 10)
+def pixel_norm(tag: str, *shape: int) -> Contest:
+    layer = modegan.PixelNorm(negative_slope=0.2)
+    ours = partial(functional.pixel_norm, negative_slope=0.2)
+    contenders = {"module": layer, "functional": ours, "eager": peers.pixel_norm}
+    return Contest("pixel_norm", f"{tag} {shape}", [shape], lambda: (layer, contenders), traffic=5)
+
+
+def class_stddev(tag: str, *shape: int) -> Contest:
+    def make() -> Contenders:
+        layer, labels = modegan.MinibatchStdDev(), torch.randint(10, shape[:1])
+        calls = layer, functional.minibatch_stddev, peers.class_stddev
+        pairs = zip((*OURS, "eager"), calls, strict=True)
+        return layer, {name: partial(call, labels=labels) for name, call in pairs}
+
+    return Contest("class_stddev", f"{tag} {shape}", [shape], make, traffic=5)
+
+
+def losses(tag: str, n: int, *size: int) -> Iterator[Contest]:
+    """Two draws of n conditions, or as many images in up to ten classes."""
+    image, name, classes = (n, 3, *size), f"{tag} {(n, 3, *size)}", min(n, 10)
+
+    def make(layer: nn.Module, function: Function, call: Function, eager: Function) -> Contenders:
+        return layer, {
+            "module": partial(call, layer),
+            "functional": partial(call, function),
+            "eager": eager,
+        }
+
+    def by_labels() -> Contenders:
         labels = torch.randperm(2 * n) % classes
-        contenders = rivals(
-            lambda fake, real, labels=labels: mmm(fake, labels, real=real),
-            partial(mmm_of_labels, labels=labels, classes=classes),
+        eager = partial(peers.mmm_of_labels, labels=labels, classes=classes)
+        return make(
+            modegan.MMMLoss(), functional.mmm_loss, lambda f, x, y: f(x, labels, real=y), eager
         )
-        yield Contest("mmm_labels", f"{2 * n} @{side}", [(2 * n, *image[1:])] * 2, 1, contenders, 4)
+
+    seeking = partial(
+        make,
+        modegan.ModeSeekingLoss(),
+        functional.mode_seeking_loss,
+        lambda f, a, b, u, v: f([a, b], [u, v]),
+        peers.mode_seeking,
+    )
+    by_draws = partial(
+        make,
+        modegan.MMMLoss(),
+        functional.mmm_loss,
+        lambda f, a, b, c, d: f([a, b], real=[c, d]),
+        peers.mmm_of_pairs,
+    )
+    yield Contest("mode_seeking", name, [image, image, (n, 100), (n, 100)], seeking, 2, traffic=6)
+    yield Contest("mmm_draws", name, [image] * 4, by_draws, 2, traffic=8)
+    yield Contest("mmm_labels", name, [(2 * n, *image[1:])] * 2, by_labels, traffic=4)
+
+
+def generator(n: int, widths: list[int]) -> Contest:
+    """ProGAN's blocks: a resize-conv and a convolution, each with LeakyReLU and pixel norm."""
+
+    def make() -> Contenders:
+        norm = partial(modegan.PixelNorm, negative_slope=0.2)
+        layers = nn.Sequential(
+            modegan.EqualizedLinear(512, 16 * widths[0]), nn.Unflatten(1, (-1, 4, 4))
+        )
+        for before, width in zip([None, *widths], widths, strict=False):
+            layers.extend([modegan.EqualizedResizeConv2d(before, width)] if before else [])
+            layers.extend([norm(), modegan.EqualizedConv2d(width, width, 3, padding=1), norm()])
+        layers.append(modegan.EqualizedConv2d(widths[-1], 3, 1))
+        eager = partial(peers.generator, layers)
+        return layers, {"module": layers, "eager": eager, "folded": partial(eager, fold=True)}
+
+    return Contest("generator", f"ProGAN {n} @{2 << len(widths)} {widths}", [(n, 512)], make)
+
+
+def other_layers(tag: str, n: int, channels: int, side: int) -> Iterator[Contest]:
+    def make(build: Callable[[], nn.Module], eager: Function, labelled: bool) -> Contenders:
+        layer, labels = build(), {"labels": torch.randint(10, (n,))} if labelled else {}
+        if isinstance(layer, modegan.SelfAttention2d):
+            nn.init.ones_(layer.gamma)
+        return layer, {"module": partial(layer, **labels), "eager": partial(eager, layer, **labels)}
+
+    image = (n, channels, side, side)
+    for op, shape, build, eager in [
+        (
+            "equalized_linear",
+            image[:2],
+            partial(modegan.EqualizedLinear, channels, channels),
+            peers.linear,
+        ),
+        (
+            "equalized_conv",
+            image,
+            partial(modegan.EqualizedConv2d, channels, channels, 3, padding=1),
+            peers.conv,
+        ),
+        ("attention", image, partial(modegan.SelfAttention2d, channels), peers.attention),
+        (
+            "conditional_norm",
+            image,
+            partial(modegan.ConditionalBatchNorm2d, channels, 10),
+            peers.conditional_norm,
+        ),
+    ]:
+        yield Contest(
+            op, f"{tag} {shape}", [shape], partial(make, build, eager, op == "conditional_norm")
+        )
+
+
+def named(batch: int) -> Iterator[Contest]:
+    for model, n, inputs, outputs, side in UPSAMPLERS:
+        mode = "bilinear" if model == "pix2pix" else "nearest"
+        yield resize_conv(model, n * batch, inputs, outputs, (side, side), 3, mode)
+    for inputs, outputs, side in (256, 128, 8), (128, 64, 16), (64, 3, 32):
+        for mode in "nearest", "bilinear":
+            yield resize_conv("fabric", 16 * batch, inputs, outputs, (side, side), 5, mode)
+    for n, channels, side in ACTIVATIONS:
+        yield pixel_norm("PGAN", n * batch, channels, side, side)
+    for n, channels, side in LAST_BLOCKS:
+        yield class_stddev("PGAN", n * batch, channels, side, side)
+    for n, side in IMAGES:
+        yield from losses("public", n, side, side)
+    yield generator(16 * batch, [512, 512, 256, 128])
+    yield generator(4 * batch, [512, 512, 256, 128, 64, 32])
+    for n, channels, side in (32, 512, 4), (16, 128, 16), (8, 64, 32):
+        yield from other_layers("SAGAN", n * batch, channels, side)
+
+
+def fresh(seed: int, batch: int) -> Iterator[Contest]:
+    """Every size is drawn evenly on a log scale, so most are odd and few images are square."""
+    generator = random.Random(seed)
+
+    def draw(*ranges: tuple[int, int], work: tuple[float, float]) -> list[int]:
+        while True:
+            sizes = [round(math.exp(generator.uniform(*map(math.log, r)))) for r in ranges]
+            if work[0] <= math.prod(sizes) <= work[1]:
+                return [sizes[0] * batch, *sizes[1:]]
+
+    batches, channels, side = (1, 64), (3, 1024), (4, 256)
+    for kernel, mode in [(3, "nearest"), (3, "bilinear"), (5, "nearest"), (5, "bilinear")] * 4:
+        n, inputs, outputs, *size = draw(batches, channels, channels, side, side, work=(1e5, 1e8))
+        yield resize_conv("fresh", n, inputs, outputs, tuple(size), kernel, mode)
+    for _ in range(3):
+        yield pixel_norm("fresh", *draw(batches, channels, side, side, work=(1e4, 1e7)))
+        yield class_stddev("fresh", *draw((8, 128), channels, (4, 16), (4, 16), work=(1e4, 1e7)))
+        yield from losses("fresh", *draw((2, 64), (16, 256), (16, 256), work=(1e4, 2e6)))
+
+
+def tiny() -> Iterator[Contest]:
+    """Nothing but the cost of a call."""
+    yield resize_conv("tiny", 1, 4, 4, (4, 4), 3, "nearest")
+    yield pixel_norm("tiny", 2, 4, 4, 4)
+    yield class_stddev("tiny", 16, 4, 2, 2)
+    yield from losses("tiny", 2, 4, 4)
+    yield from other_layers("tiny", 2, 8, 4)
+
+
+def contests(seed: int = 0, batch: int = 1) -> list[Contest]:
+    """`batch` multiplies the batch sizes: a GPU needs larger ones than a CPU to be kept busy."""
+    return [*named(batch), *fresh(seed, batch), *tiny()]

@@ -1,115 +1,133 @@
-"""Times each op, forward plus backward, against the PyTorch that it replaces."""
+"""Times each op against the PyTorch that it replaces, in both layouts."""
 
 import argparse
+import json
 import math
-import platform
 import re
 import statistics
-from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
+import machine
+import summary
 import torch
-from contests import Contest, Function, contests
+from contests import OURS, Contest, Function, contests
 from torch import Tensor
 
-import modegan
-from modegan.timing import race
+from modegan.timing import take_turns
 
 Step = Callable[[], list[Tensor]]
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}
 
 
-def step(function: Function, inputs: list[Tensor], trained: int, grad: Tensor) -> list[Tensor]:
+def train(
+    function: Function, inputs: list[Tensor], trained: list[Tensor], grad: Tensor
+) -> list[Tensor]:
     output = function(*inputs)
-    return [output, *torch.autograd.grad(output, inputs[:trained], grad)]
+    return [output, *torch.autograd.grad(output, trained, grad)]
 
 
-def prepare(contest: Contest, layout: torch.memory_format, dtype: torch.dtype) -> dict[str, Step]:
+@torch.no_grad()
+def inference(function: Function, inputs: list[Tensor], *_: object) -> list[Tensor]:
+    return [function(*inputs)]
+
+
+def penalty(
+    function: Function, inputs: list[Tensor], trained: list[Tensor], grad: Tensor
+) -> list[Tensor]:
+    """As for a layer inside a critic, where the gradient from above has a derivative too."""
+    (slope,) = torch.autograd.grad(
+        function(*inputs), inputs[0], grad.requires_grad_(), create_graph=True
+    )
+    return list(torch.autograd.grad(slope.square().sum(), [grad, *trained], materialize_grads=True))
+
+
+STEPS = {"train": train, "inference": inference, "penalty": penalty}
+
+
+def prepare(
+    contest: Contest, layout: torch.memory_format, dtype: torch.dtype, step: str, compiled: bool
+) -> dict[str, Step]:
     """Returns a step for each contender, once they all agree with eager PyTorch."""
 
     def random(shape: tuple[int, ...]) -> Tensor:
         x = torch.randn(shape, dtype=dtype)
         return x.contiguous(memory_format=layout) if x.dim() == 4 else x
 
+    torch.manual_seed(0)
+    layer, contenders = contest.make()
+    layer.to(dtype=dtype, memory_format=layout)
+    if compiled:
+        contenders = {**contenders, "compiled": torch.compile(contenders["eager"], dynamic=False)}
     inputs = [random(shape) for shape in contest.shapes]
-    for x in inputs[: contest.trained]:
-        x.mul_(0.5).requires_grad_()  # Fakes vary less than real data, so that losses are active.
-    grad = random(contest.contenders["eager"](*inputs).shape)
-    steps = {
-        name: partial(step, f, inputs, contest.trained, grad)
-        for name, f in contest.contenders.items()
-    }
-    expected = steps["eager"]()
+    # Fakes vary less than real data, so that losses are active.
+    trained = [x.mul_(0.5).requires_grad_() for x in inputs[: contest.trained]]
+    with torch.no_grad():
+        grad = random(contenders["eager"](*inputs).shape)
+    arguments = inputs, [*trained, *layer.parameters()], grad
+    steps = {name: partial(STEPS[step], f, *arguments) for name, f in contenders.items()}
+    expected = [x.detach().float() for x in steps["eager"]()]
     # On CUDA, float32 convolutions use TF32 by default.
     tolerance = 5e-2 if dtype == torch.bfloat16 else 5e-3 if grad.is_cuda else 1e-3
+    if contest.op == "generator":  # Rounding flips some LeakyReLUs, and their gradients with them.
+        tolerance = math.sqrt(tolerance)
     for name, run in steps.items():
         for got, want in zip(run(), expected, strict=True):
-            if not (got.float() - want).norm() <= tolerance * want.float().norm():
+            if not (got.float() - want).norm() <= tolerance * want.norm():
                 raise SystemExit(f"{name} disagrees with eager on {contest.op} {contest.name}")
     return steps
 
 
-def peak_bytes(run: Step) -> int:
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    run()
-    return torch.cuda.max_memory_allocated() - before
-
-
-def copy_bandwidth(device: torch.device) -> float:
-    """Bytes read plus bytes written in a second, between tensors too large for any cache."""
-    a, b = torch.zeros(2, 2**26)
-    return 2 * a.nbytes / race({"copy": lambda: a.copy_(b)}, device, 0.3)["copy"]
+def measure(contest: Contest, args: argparse.Namespace, limits: dict) -> dict:
+    """All contenders take turns, in both layouts."""
+    device, dtype = torch.device(args.device), getattr(torch, args.dtype)
+    torch.compiler.reset()  # Past a few shapes, a compiled function falls back to eager.
+    compiled = args.compiled and args.step != "penalty" and not contest.name.startswith("tiny")
+    steps = {
+        f"{name}, {layout}": step
+        for layout, form in LAYOUTS.items()
+        for name, step in prepare(contest, form, dtype, args.step, compiled).items()
+    }
+    times = take_turns(steps, device, args.seconds, args.rounds)
+    row = {"op": contest.op, "name": contest.name}
+    row["seconds"] = {k: statistics.quantiles(t, method="inclusive") for k, t in times.items()}
+    if args.step == "train":
+        moved = contest.traffic * math.prod(contest.shapes[0]) * dtype.itemsize
+        row["limit"] = contest.flops / limits["flops"] + moved / limits["bandwidth"]
+        if contest.op == "resize_conv":
+            names = [f"{name}, {layout}" for name in (OURS[0], "eager") for layout in LAYOUTS]
+            row["bytes"] = {name: machine.peak_bytes(steps[name], device) for name in names}
+    return row
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a regular expression for ops and shapes")
-    parser.add_argument("--without", nargs="+", default=[], choices=["folded", "compiled"])
-    parser.add_argument("--seconds", type=float, default=0.5, help="least time for each row")
-    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add = parser.add_argument
+    add("--only", default="", help="a regular expression for ops and shapes")
+    add("--step", choices=STEPS, default="train", help="train is forward plus backward")
+    add("--device", choices=["cpu", "cuda"], default="cpu")
+    add("--dtype", choices=["float32", "bfloat16"], default="float32")
+    add("--compiled", action=argparse.BooleanOptionalAction, default=True, help="torch.compile too")
+    add("--seed", type=int, default=0, help="of the fresh shapes")
+    add("--rounds", type=int, default=5, help="the least for each row, and 2 or more")
+    add("--seconds", type=float, default=0.5, help="the least for each row")
+    add("--out", type=Path, default="runs/benchmark", help="a folder for the rows and the chart")
     args = parser.parse_args()
-    device, on_gpu = torch.device(args.device), args.device == "cuda"
-    if on_gpu:
-        torch.set_default_device(device)
-    torch.manual_seed(0)
-    machine = (
-        torch.cuda.get_device_name()
-        if on_gpu
-        else f"{platform.machine()}, {torch.get_num_threads()} threads"
-    )
-    bandwidth = copy_bandwidth(device)
-    print(f"{machine}, copies at {bandwidth / 1e9:.0f} GB/s")
-    print(f"torch {torch.__version__}, {args.dtype}, {modegan.build_info()}")
-
-    speedups, dtype = defaultdict(list), getattr(torch, args.dtype)
-    for contest in contests(batch_factor=4 if on_gpu else 1):
-        if not re.search(args.only, f"{contest.op} {contest.name}"):
-            continue
-        contest.contenders = {k: f for k, f in contest.contenders.items() if k not in args.without}
-        for layout_name, layout in LAYOUTS.items():
-            torch.compiler.reset()  # Past a few shapes, a compiled function falls back to eager.
-            steps = prepare(contest, layout, dtype)
-            times = race(steps, device, args.seconds)
-            ours = times.pop("modegan")
-            row = f"{contest.op:13}{contest.name:32}{layout_name:14}{ours * 1e3:9.3f} ms"
-            for name, seconds in times.items():
-                speedups[contest.op, name].append(seconds / ours)
-                row += f"  {name} {seconds / ours:5.2f}x"
-            if contest.traffic:
-                moved = contest.traffic * math.prod(contest.shapes[0]) * dtype.itemsize
-                row += f"  {moved / ours / bandwidth:4.0%} of copy"
-            if on_gpu:
-                memory = peak_bytes(steps["modegan"]) / peak_bytes(steps["eager"])
-                row += f"  {memory:4.0%} of eager's memory"
-            print(row, flush=True)
-
-    print("\n| Op | Against | Geometric mean | Worst | Best |\n| --- | --- | --- | --- | --- |")
-    for (op, name), ratios in speedups.items():
-        figures = statistics.geometric_mean(ratios), min(ratios), max(ratios)
-        print(f"| {op} | {name} | " + " | ".join(f"{x:.2f}x" for x in figures) + " |")
+    if args.device == "cuda":
+        torch.set_default_device(args.device)
+    facts = machine.describe(torch.device(args.device), getattr(torch, args.dtype))
+    facts |= {key: getattr(args, key) for key in ("step", "dtype", "seed")}
+    print(facts)
+    args.out.mkdir(parents=True, exist_ok=True)
+    rows = []
+    for contest in contests(args.seed, batch=4 if args.device == "cuda" else 1):
+        if re.search(args.only, f"{contest.op} {contest.name}"):
+            rows.append(measure(contest, args, facts))
+            print(summary.lines(rows[-1]), flush=True)
+            (args.out / "rows.json").write_text(json.dumps({"machine": facts, "rows": rows}))
+    print(summary.table(rows))
+    summary.chart(rows, args.out / "chart.png")
 
 
 if __name__ == "__main__":

@@ -3,18 +3,19 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping
+from typing import Any
 
 import torch
 
 
-def race(
+def take_turns(
     steps: Mapping[str, Callable[[], object]],
     device: torch.device,
     seconds: float,
     least_rounds: int = 5,
     rest: float = 0,
-) -> dict[str, float]:
-    """Returns the median seconds for a step. Contenders take turns, so drift hits them alike.
+) -> dict[str, list[float]]:
+    """Returns a step's seconds in each round. Contenders take turns, so drift hits them alike.
 
     A rest before each turn lets the threads of the last contender's library stop spinning.
     """
@@ -33,4 +34,9 @@ def race(
     deadline = time.perf_counter() + seconds
     while len(rounds) < least_rounds or time.perf_counter() < deadline:
         rounds.append({name: per_call(step, calls[name]) for name, step in steps.items()})
-    return {name: statistics.median(times[name] for times in rounds) for name in steps}
+    return {name: [times[name] for times in rounds] for name in steps}
+
+
+def race(*args: Any, **kwargs: Any) -> dict[str, float]:
+    """The medians of `take_turns`."""
+    return {name: statistics.median(times) for name, times in take_turns(*args, **kwargs).items()}

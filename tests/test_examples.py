@@ -3,7 +3,6 @@
 import gzip
 import sys
 
-import contests
 import numpy as np
 import pytest
 import quickstart
@@ -72,9 +71,11 @@ def test_scores_by_hand():
     assert report.modes_found(real[None], [fake]) == 1
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_the_benchmarks_peers_compute_the_same(dtype, monkeypatch):
-    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
-    first_of_each = {(c.op, *c.contenders): c for c in reversed(list(contests.contests()))}
-    for contest in first_of_each.values():
-        assert "modegan" in run.prepare(contest, torch.channels_last, dtype)  # Or it exits.
+@pytest.mark.parametrize("step", run.STEPS)
+def test_the_benchmark_runs_and_its_peers_compute_the_same(step, tmp_path, monkeypatch, capsys):
+    options = f"--only tiny --step {step} --rounds 2 --seconds 0 --out {tmp_path}"
+    monkeypatch.setattr(sys, "argv", ["run", *options.split()])
+    monkeypatch.setattr(run, "take_turns", lambda steps, *_: dict.fromkeys(steps, (1.0, 1.0)))
+    monkeypatch.setattr(run.machine, "describe", lambda *_: {"flops": 1, "bandwidth": 1})
+    run.main()  # It exits if a contender disagrees.
+    assert capsys.readouterr().out.count(", tiny | 1.00x (1.00x)") == 10

@@ -8,6 +8,7 @@ import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import Calls, assert_near
 from torch import nn
 from torch.nn.utils import parametrizations
 from torch.utils.checkpoint import checkpoint
@@ -248,3 +249,16 @@ def test_instance_noise():
     layer, x = InstanceNoise(0.3), torch.ones(100_000)
     assert (layer(x) - x).square().mean().sqrt().item() == pytest.approx(0.3, rel=0.02)
     assert torch.equal(layer.eval()(x), x)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"stride": 2}, {"dilation": 2}, {"padding_mode": "reflect"}]
+)
+def test_a_wide_equalized_conv_equals_pytorchs(options, device):
+    layer, x = modegan.EqualizedConv2d(32, 40, 3, padding=1, **options), torch.randn(4, 32, 9, 8)
+    stock = nn.Conv2d(32, 40, 3, padding=1, **options).double()
+    stock.load_state_dict({"weight": layer.weight * layer.scale, "bias": layer.bias.data.normal_()})
+    with Calls() as calls:
+        assert_near(layer(x), stock(x.double()), 2e-6)
+    if device == "cpu" and modegan.build_info().cpu != "portable":
+        assert len(calls.seen) == (not options)

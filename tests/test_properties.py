@@ -17,6 +17,7 @@ from cases import (
     seeking,
     stddev,
 )
+from conftest import instruction_set
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -65,6 +66,36 @@ def test_resize_conv(path, x, outputs, kernel, scale, mode, padding, bias, dtype
     )
     options = dict(scale_factor=scale, mode=mode[0], align_corners=mode[1], padding_mode=padding)
     check(resize("", x, (outputs, x[1], *kernel), bias, **options), dtype, path, data)
+
+
+@pytest.mark.parametrize("isa", INSTRUCTION_SETS)
+@given(
+    image=st.tuples(st.integers(1, 40), st.integers(4, 21), st.integers(4, 19)),
+    outputs=st.integers(12, 40),
+    form=st.sampled_from([(3, 1), (3, 2), (5, 2)]),
+    threads=st.integers(1, 5),
+    trained=st.sampled_from([(0, 1, 2), (0,), (1,), (2,)]),
+    dtype=dtypes,
+    data=st.data(),
+)
+def test_winograds_route(isa, device, image, outputs, form, threads, trained, dtype, data):
+    """The CPU takes it from 256 pixels on. Threads cut the batch, inside images too."""
+    x = (256 // (image[1] * image[2]) + 1, *image)
+    case = resize("", x, (outputs, x[1], form[0], form[0]), scale_factor=form[1])
+    fixed, call = [t.detach() for t in case.inputs(dtype)], case.call
+    case.shapes = [case.shapes[i] for i in trained]
+
+    def with_the_rest_frozen(f, *tensors):
+        chosen = dict(zip(trained, tensors, strict=True))
+        return call(f, *(chosen.get(i, t.to(tensors[0].dtype)) for i, t in enumerate(fixed)))
+
+    case.call, before = with_the_rest_frozen, torch.get_num_threads()
+    torch.set_num_threads(threads)
+    try:
+        with instruction_set(isa):
+            check(case, dtype, isa if device == "cpu" else "kernels", data)
+    finally:
+        torch.set_num_threads(before)
 
 
 @pytest.mark.parametrize(

@@ -10,15 +10,15 @@
 namespace modegan::cpu {
 inline namespace MODEGAN_ISA {
 
-// Zeroed scratch memory, with room for a whole vector to start at its last element.
+// Scratch memory, with room for a whole vector to start at its last element.
 template <class A>
 class Scratch {
  public:
-  explicit Scratch(int64_t count) {
+  explicit Scratch(int64_t count, bool zeroed = true) {
     const size_t bytes = count * sizeof(A) + kVectorBytes;
     data_ = static_cast<A*>(operator new(bytes, kLine));
     advise_huge_pages(data_, bytes);
-    std::memset(data_, 0, bytes);
+    if (zeroed) std::memset(data_, 0, bytes);
   }
   Scratch(const Scratch&) = delete;
   ~Scratch() { operator delete(data_, kLine); }

@@ -3,13 +3,11 @@
 // T upsampled, shifted by its tap and summed, which is one sparse pass along each axis. A 3x3
 // kernel at 2x takes 9 multiplications for each input pixel and channel pair instead of 36.
 //
-// T never exists whole. The rows of all images form one stream, cut into slabs that stay in cache.
-// Scratch is always pixel-major and wide, and copy() converts to and from the caller's layout and
-// type. Loop order:
+// T never exists whole: the stream of rows is cut into slabs that stay in cache. Loop order:
 //   forward   block of outputs > slab > (multiply; for each finished row: down, across, store)
 //   backward  block of inputs > chunk of slabs > block of outputs > slab >
 //             (for each row: load, down, across; multiply for grad_x; multiply for grad_weight)
-#include <numeric>
+#include "cpu/stream.h"
 
 #include "cpu/resample.h"
 
@@ -18,40 +16,6 @@ namespace {
 
 constexpr int64_t kSlabPixels = 96;     // Enough to reuse a panel of weights from L1.
 constexpr int64_t kChunkPixels = 2048;  // Enough to repay packing a block of weights.
-
-// One image of a batch as [pixel][channel].
-template <class T>
-Matrix<T> pixels_of(const Image& image, int64_t n) {
-  const Shape& s = image.shape;
-  T* data = (T*)image.data + n * s.channels * s.pixels;
-  return s.channels_last ? Matrix<T>{data, s.channels, 1} : Matrix<T>{data, 1, s.pixels};
-}
-
-// Calls f(matrix, done, count) for each image's part of pixels [begin, end) of the stream.
-template <class T, class F>
-void for_each_image(const Image& image, int64_t begin, int64_t end, int64_t channel, F f) {
-  const int64_t pixels = image.shape.pixels;
-  for (int64_t at = begin, count; at < end; at += count) {
-    count = std::min(end - at, pixels - at % pixels);
-    f(pixels_of<T>(image, at / pixels).from(at % pixels, channel), at - begin, count);
-  }
-}
-
-template <class T, class A>
-void load_pixels(const Image& image, int64_t begin, int64_t end, int64_t channel, int64_t channels,
-                 Matrix<A> to) {
-  for_each_image<T>(image, begin, end, channel, [&](Matrix<T> from, int64_t done, int64_t count) {
-    copy(from, to.from(done, 0), count, channels);
-  });
-}
-
-template <class T, class A>
-void store_pixels(const Image& image, int64_t begin, int64_t end, int64_t channel, int64_t channels,
-                  Matrix<A> from) {
-  for_each_image<T>(image, begin, end, channel, [&](Matrix<T> to, int64_t done, int64_t count) {
-    copy(from.from(done, 0), to, count, channels);
-  });
-}
 
 // Sizes that both directions share. Rows are the input's, counted through the whole batch.
 struct Geometry {
@@ -74,12 +38,7 @@ struct Geometry {
     return std::min(row + reach + 1, row - row % height + height);
   }
 
-  // Into how many parts the rows are cut, so that `blocks` times as many tasks fill the threads.
-  int64_t parts(int64_t blocks) const {
-    const int64_t threads = thread_count();
-    if (blocks >= 4 * threads) return 1;
-    return std::min(ceil_div(rows, slab), threads / std::gcd(threads, blocks));
-  }
+  int64_t parts(int64_t blocks) const { return parts_for(blocks, ceil_div(rows, slab)); }
 
   int64_t cost(int64_t tasks) const {
     return rows * width * outputs * (inputs + 32) / tasks * taps / 16;
@@ -121,25 +80,13 @@ class Forward : Geometry {
     Scratch<A> weights, bias, x, ring, summed, y;
   };
 
-  // As [in][tap][out].
-  void pack_weights(int64_t first, int64_t count, Matrix<A> to) const {
-    const Matrix<T> w = pixels_of<T>(args_.weight, first);
-    if (args_.weight.shape.channels_last) {
-      for (int64_t tap = 0; tap < taps; ++tap)
-        copy(Matrix<T>{w.at(tap, 0), 1, inputs * taps}, to.from(0, tap * count), inputs, count);
-    } else {
-      for (int64_t in = 0; in < inputs; ++in)
-        copy(Matrix<T>{w.at(0, in), 1, inputs * taps}, Matrix<A>{to.at(in, 0), count}, taps, count);
-    }
-  }
-
   // Computes output channels [first, first + count) for rows [begin, end).
   void stream(int64_t begin, int64_t end, int64_t first, int64_t count, const Buffers& b) const {
     const int64_t tap_row = args_.columns.taps * count;
     const Matrix<A> weights{b.weights, pitch<A>(taps * count)}, x{b.x, pitch<A>(inputs)};
     const Matrix<A> ring{b.ring, weights.row_stride}, summed{b.summed, pitch<A>(tap_row)},
         y{b.y, pitch<A>(count)};
-    pack_weights(first, count, weights);
+    load_weights<T>(args_.weight, first, count, 0, inputs, weights, count);
     if (args_.bias) copy(Matrix<T>{(T*)args_.bias + first, 0}, Matrix<A>{b.bias, 0}, 1, count);
     const Table<A> across(args_.columns, width * scale,
                           [&](int64_t output, int64_t tap, int64_t input) {
@@ -191,10 +138,7 @@ class Backward : Geometry {
         cuts_(parts(input_blocks_)),
         chunk_(std::min(ceil_div(rows, cuts_), slab * ceil_div(kChunkPixels, slab * width))),
         ring_rows_((2 * reach + 1) * scale),
-        weight_count_(outputs * inputs * taps),
-        direct_(chunk_ == rows),
-        weight_sums_(direct_ || !args.grad_weight.data ? 0 : cuts_ * weight_count_),
-        bias_sums_(cuts_ * outputs),
+        sums_(args, cuts_, chunk_ == rows),
         down_(args.rows, height * args.rows.taps, [&](int64_t output, int64_t tap, int64_t input) {
           return std::pair(input * args.rows.taps + tap, output);
         }) {}
@@ -220,21 +164,7 @@ class Backward : Geometry {
               buffers);
       }
     });
-    if (args_.grad_weight.data && !direct_)
-      parallel_for(outputs, inputs * taps, [&](int64_t begin, int64_t end) {
-        const int64_t at = begin * inputs * taps;
-        for_each_vector<T>((end - begin) * inputs * taps, [&](int64_t i, auto lanes) {
-          Vec<T> sum = {};
-          for (int64_t part = 0; part < cuts_; ++part)
-            sum += load<A>(weight_sums_ + part * weight_count_ + at + i);
-          store((T*)args_.grad_weight.data + at + i, sum, lanes);
-        });
-      });
-    for (int64_t out = 0; args_.grad_bias && out < outputs; ++out) {
-      double sum = 0;
-      for (int64_t part = 0; part < cuts_; ++part) sum += bias_sums_[part * outputs + out];
-      store((T*)args_.grad_bias + out, splat<T>(sum), 1);
-    }
+    sums_.finish();
   }
 
  private:
@@ -261,11 +191,9 @@ class Backward : Geometry {
       const auto packed = [&](Matrix<A> m, int64_t out) {
         return Matrix<A>{m.at(out, 0), count * stride};
       };
-      const auto stored = [&]<class U>(U, const Image& image, int64_t out) {
-        return pixels_of<U>(image, first + out).from(0, chunk.first);
-      };
       for (int64_t out = 0; for_x && out < count; ++out)
-        copy(stored(T{}, args_.weight, out), packed(weights, out), taps, chunk.count);
+        copy(pixels_of<T>(args_.weight, first + out).from(0, chunk.first), packed(weights, out),
+             taps, chunk.count);
 
       for_each_slab(chunk, first, count, b,
                     [&](Matrix<const A> grad_taps, int64_t pixel, int64_t pixels) {
@@ -277,14 +205,9 @@ class Backward : Geometry {
                                     chunk.count, pixels, pixel > 0);
                     });
 
-      for (int64_t out = 0; for_weight && out < count; ++out) {
-        if (direct_) {
-          copy(packed(grad_weights, out), stored(T{}, args_.grad_weight, out), taps, chunk.count);
-        } else {
-          const Image sums{weight_sums_ + chunk.part * weight_count_, args_.grad_weight.shape};
-          copy<true>(packed(grad_weights, out), stored(A{}, sums, out), taps, chunk.count);
-        }
-      }
+      for (int64_t out = 0; for_weight && out < count; ++out)
+        sums_.add_weights(chunk.part, first + out, chunk.first, chunk.count,
+                          packed(grad_weights, out), chunk.begin == rows * chunk.part / cuts_);
     }
     if (for_x) store_pixels<T>(args_.grad_x, begin, end, chunk.first, chunk.count, grad_x);
   }
@@ -308,8 +231,7 @@ class Backward : Geometry {
         const Matrix<A> loaded = ring.from(slot(ready), 0);
         load_pixels<T>(args_.y, ready * wide, (ready + 1) * wide, first, count, loaded);
         const bool own = ready >= chunk.begin * scale && ready < chunk.end * scale;
-        if (args_.grad_bias && chunk.first == 0 && own)
-          add_rows(loaded, wide, count, &bias_sums_[chunk.part * outputs + first]);
+        if (chunk.first == 0 && own) sums_.add_biases(chunk.part, first, count, loaded, wide);
       }
       const int64_t top = row - row % height, place = (row - chunk.begin) % slab;
       // Taps ascend, so each overwrites what the one before it wrote past its end.
@@ -329,31 +251,36 @@ class Backward : Geometry {
     }
   }
 
-  static void add_rows(Matrix<A> rows, int64_t height, int64_t count, double* sums) {
-    for (int64_t c = 0; c < count; c += kLanes<A>) {
-      Vec<A> sum = {};
-      for (int64_t r = 0; r < height; ++r) sum += load(rows.at(r, c));
-      for (int64_t i = 0; i < std::min(kLanes<A>, count - c); ++i) sums[c + i] += sum[i];
-    }
-  }
-
   const ResizeConvBackward& args_;
-  int64_t block_, input_block_, input_blocks_, cuts_, chunk_, ring_rows_, weight_count_;
-  bool direct_;  // One chunk holds every row, so a block's weight gradient is whole at once.
-  Scratch<A> weight_sums_;  // Otherwise each part of the rows has its own sums.
-  std::vector<double> bias_sums_;
+  int64_t block_, input_block_, input_blocks_, cuts_, chunk_, ring_rows_;
+  ParameterSums<T> sums_;
   Table<A> down_;
 };
+
+// Winograd's form needs outputs to fill a vector, tiles that are mostly inside the image, and
+// enough pixels to repay its passes over the weights.
+bool suits_winograd(const ResizeConv& args) {
+  const Axis& axis = args.rows;
+  const bool covered = !axis.linear && axis.padding == Padding::zeros &&
+                       axis.taps == args.columns.taps &&
+                       (axis.taps == 3 ? axis.scale <= 2 : axis.taps == 5 && axis.scale == 2);
+  const Shape& x = args.x.shape;
+  const int64_t tiled = round_up(axis.size, 2) * round_up(args.columns.size, 2);
+  return covered && args.y.shape.channels >= 12 && 2 * tiled <= 3 * x.pixels &&
+         x.batch * x.pixels >= 256;
+}
 
 }  // namespace
 
 template <>
 void kernel<kIsa>(const ResizeConv& args) {
+  if (suits_winograd(args)) return kernel<kIsa>(Winograd<ResizeConv>{args});
   with_dtype(args.dtype, [&]<class T>(T) { Forward<T>(args).run(); });
 }
 
 template <>
 void kernel<kIsa>(const ResizeConvBackward& args) {
+  if (suits_winograd(args)) return kernel<kIsa>(Winograd<ResizeConvBackward>{args});
   with_dtype(args.dtype, [&]<class T>(T) { Backward<T>(args).run(); });
 }
 

@@ -23,6 +23,10 @@ void parallel_for(int64_t tasks, int64_t cost, const std::function<void(int64_t,
 // First touches of fresh memory cost more than most kernels here. Huge pages make them rare.
 void advise_huge_pages(void* data, size_t bytes);
 
+// A resize-conv that takes Winograd's route.
+template <class Args>
+struct Winograd : Args {};
+
 // The steps of the MMM loss on either side of LAPACK. Contrasts fill a matrix's top left corner.
 struct ContrastGram : Contrasts {
   void* gram;

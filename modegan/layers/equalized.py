@@ -9,8 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modegan.layers.resize_conv import ResizeConv2d
+from modegan.ops.library import build_info
+from modegan.ops.resize_conv import resize_conv2d
 
 Self = TypeVar("Self", bound="_Equalized")
+_X86 = build_info().cpu in ("avx2", "avx512")
 
 
 class _Equalized(nn.Module):
@@ -97,7 +100,28 @@ class EqualizedConv2d(_Equalized, nn.Conv2d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
+        if self._suits_winograd(input):
+            return resize_conv2d(input, *self._scaled(), scale_factor=1)
         return self._conv_forward(input, *self._scaled())
+
+    def _suits_winograd(self, x: Tensor) -> bool:
+        """Whether resize-conv's CPU kernel, with no upsampling, beats PyTorch's convolution."""
+        return (
+            not isinstance(x, torch.fx.Proxy)
+            and min(self.in_channels, self.out_channels) >= 32
+            and self.kernel_size == (3, 3)
+            and self.padding in ((1, 1), "same")
+            and (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
+            and self.padding_mode == "zeros"
+            and _X86
+            and x.is_cpu
+            and x.dtype == torch.float32
+            and not torch.is_autocast_enabled("cpu")
+            and x.dim() == 4
+            and not torch.compiler.is_exporting()
+            and min(x.shape[2], x.shape[3]) >= 4
+            and x.shape[0] * x.shape[2] * x.shape[3] >= 256
+        )
 
 
 class EqualizedResizeConv2d(_Equalized, ResizeConv2d):

@@ -24,7 +24,8 @@ def reference(
     groups: int = 1,
 ) -> Tensor:
     mode, corners = ("bilinear", align_corners) if bilinear else ("nearest", None)
-    x = F.interpolate(x, scale_factor=scale, mode=mode, align_corners=corners)
+    if scale != 1:
+        x = F.interpolate(x, scale_factor=scale, mode=mode, align_corners=corners)
     height, width = weight.shape[2:]
     if padding == 0 and height % 2 and width % 2:
         return F.conv2d(x, weight, bias, padding=(height // 2, width // 2), groups=groups)
