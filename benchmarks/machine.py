@@ -16,7 +16,7 @@ from modegan.timing import race
 def describe(device: torch.device, dtype: torch.dtype) -> dict[str, object]:
     """With the measured limits: bytes read plus written, and FLOP, in a second."""
     large, other = torch.zeros(2, 2**26)  # Too large for any cache.
-    side = 8192 if device.type == "cuda" else 1024
+    side = 8192 if device.type == "cuda" else 2048
     matrix = torch.randn(side, side, dtype=dtype)
     image = matrix.view(1, 32, side // 32, side).permute(0, 3, 1, 2)
     steps = {

@@ -44,6 +44,6 @@ class SelfAttention2d(nn.Module):
             raise ValueError(f"x must have shape (N, {self.channels}, H, W), got {tuple(x.shape)}")
         query, key, value = (layer(x).flatten(2) for layer in (self.query, self.key, self.value))
         # Written out: PyTorch's fused attention has no second derivative, which penalties need.
-        attention = (query.mT @ key).softmax(-1)
-        mixed = (value @ attention.mT).view(*value.shape[:2], *x.shape[2:])
+        attention = torch.bmm(query.mT, key).softmax(-1)
+        mixed = torch.bmm(value, attention.mT).view(*value.shape[:2], *x.shape[2:])
         return x + self.gamma * self.out(mixed)

@@ -36,15 +36,19 @@ class _Equalized(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _scaled(self) -> tuple[Tensor, Tensor | None]:
+    def _scaled(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """Returns the input, the weight and the bias, with the scale on one of the first two."""
+        weight, bias = self.weight, self.bias
+        if bias is not None and self.lr_multiplier != 1:
+            bias = bias * self.lr_multiplier
         # Spectral norm sets the weight's scale itself. Both of PyTorch's forms are looked for.
         chain = getattr(self._modules.get("parametrizations"), "weight", ())
-        normed = "weight_u" in self._buffers or any(hasattr(step, "_u") for step in chain)
-        weight, bias = self.weight if normed else self.weight * self.scale, self.bias
-        return (
-            weight,
-            bias if bias is None or self.lr_multiplier == 1 else bias * self.lr_multiplier,
-        )
+        if "weight_u" in self._buffers or any(hasattr(step, "_u") for step in chain):
+            return x, weight, bias
+        # Scaling the smaller one is less work. In half types, a scaled input could underflow.
+        if _plain_float32(x) and not torch.compiler.is_compiling() and x.numel() < weight.numel():
+            return x * self.scale, weight, bias
+        return x, weight * self.scale, bias
 
     def apply(self: Self, fn: Callable[[nn.Module], None]) -> Self:
         """If `fn` draws new random weights, brings them back to the variance that is stored.
@@ -72,6 +76,16 @@ class _Equalized(nn.Module):
         return f"{super().extra_repr()}, gain={self.gain:.4g}, lr_multiplier={self.lr_multiplier}"
 
 
+def _plain_float32(x: Tensor) -> bool:
+    """Whether x is computed on in float32, and is no tracer's stand-in whose sizes are unknown."""
+    return (
+        type(x) is Tensor
+        and x.dtype == torch.float32
+        and not torch._C._is_any_autocast_enabled()
+        and not torch.jit.is_tracing()  # type: ignore[attr-defined]
+    )
+
+
 def _random_state(device: torch.device) -> Tensor:
     if device.type == "cpu":
         return torch.get_rng_state()
@@ -89,7 +103,7 @@ class EqualizedLinear(_Equalized, nn.Linear):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return F.linear(input, *self._scaled())
+        return F.linear(*self._scaled(input))
 
 
 class EqualizedConv2d(_Equalized, nn.Conv2d):
@@ -101,22 +115,20 @@ class EqualizedConv2d(_Equalized, nn.Conv2d):
 
     def forward(self, input: Tensor) -> Tensor:
         if self._suits_winograd(input):
-            return resize_conv2d(input, *self._scaled(), scale_factor=1)
-        return self._conv_forward(input, *self._scaled())
+            return resize_conv2d(*self._scaled(input), scale_factor=1)
+        return self._conv_forward(*self._scaled(input))
 
     def _suits_winograd(self, x: Tensor) -> bool:
         """Whether resize-conv's CPU kernel, with no upsampling, beats PyTorch's convolution."""
         return (
-            not isinstance(x, torch.fx.Proxy)
-            and min(self.in_channels, self.out_channels) >= 32
+            min(self.in_channels, self.out_channels) >= 32
             and self.kernel_size == (3, 3)
             and self.padding in ((1, 1), "same")
             and (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
             and self.padding_mode == "zeros"
             and _X86
+            and _plain_float32(x)
             and x.is_cpu
-            and x.dtype == torch.float32
-            and not torch.is_autocast_enabled("cpu")
             and x.dim() == 4
             and not torch.compiler.is_exporting()
             and min(x.shape[2], x.shape[3]) >= 4
@@ -132,4 +144,4 @@ class EqualizedResizeConv2d(_Equalized, ResizeConv2d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        return self._conv_forward(input, *self._scaled())
+        return self._conv_forward(*self._scaled(input))

@@ -78,7 +78,7 @@ class ConditionalBatchNorm2d(nn.Module):
         except IndexError:
             wrong = labels[(labels < 0) | (labels >= self.num_classes)][0]
             raise ValueError(f"labels must be 0 to {self.num_classes - 1}, got {wrong}") from None
-        return (self.norm(x) * weight[..., None, None] + bias[..., None, None]).to(x.dtype)
+        return (self.norm(x) * weight[..., None, None]).add_(bias[..., None, None]).to(x.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.num_features}, {self.num_classes}"
