@@ -7,6 +7,7 @@ import platform
 import warnings
 from collections.abc import Callable, Iterator
 
+import machine
 import numpy as np
 import prdc
 import torch
@@ -115,6 +116,7 @@ def main() -> None:
     parser.add_argument("sizes", nargs="*", default=SIZES, help="as SAMPLESxFEATURES")
     parser.add_argument("--only", nargs="+", default=["FID", "KID", "PRDC", "NDB"])
     parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--memory", action="store_true", help="run modegan alone, for its peak")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", module="torchmetrics")
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
@@ -124,6 +126,10 @@ def main() -> None:
         real, fake = features(count, width, 0), features(count, width, 0.1)
         for name, contenders, value_of, tolerance in contests(real, fake):
             if name not in args.only:
+                continue
+            if args.memory:
+                peak = machine.peak_bytes(contenders["modegan"], real.device)
+                print(f"{name:5}{size:>12}{peak / 1e9:8.2f} GB beyond the inputs", flush=True)
                 continue
             results: dict[str, float] = {}
             steps = {

@@ -18,7 +18,7 @@ from modegan.metrics.sides import Side
 # Each score's title, number format and meaning.
 SCORES = {
     "fid": ("FID", ".4g", "Distance between the two sets as Gaussians. Lower is better."),
-    "kid": ("KID", ".3g", "A like distance that the sample count does not bias. Lower is better."),
+    "kid": ("KID", ".3g", "Kernel distance, with no bias from the sample count. Lower is better."),
     "is": ("IS", ".2f", "How confident and varied the classifier's answers are."),
     "precision": ("Precision", ".3f", "Share of generated images near real ones: quality."),
     "density": ("Density", ".3f", "Like precision, but counts how many real ones are near."),
@@ -59,7 +59,7 @@ def as_text(summary: dict[str, Any]) -> str:
         lines.append(
             f"{lost:>5}{entry['counts']['real']:8}{entry['counts']['fake']:8}{cells}  {shown}"
         )
-    notes = [f"Skipped {name}: {reason}" for name, reason in summary["skipped"].items()]
+    notes = [f"Skipped {name.upper()}: {reason}" for name, reason in summary["skipped"].items()]
     return "\n".join([*lines, "", *notes]).rstrip()
 
 

@@ -91,9 +91,11 @@ _backward = Op("resize_conv2d_backward", _backward_reference, _backward_fake, _b
 def check_resize(
     scale_factor: float | tuple[float, float], mode: str, align_corners: bool | None
 ) -> None:
-    scales = scale_factor if isinstance(scale_factor, (tuple, list)) else (scale_factor,) * 2
-    if len(scales) != 2 or not all(isinstance(s, (int, float)) and s > 0 for s in scales):
-        raise ValueError(f"scale_factor must be one or two positive numbers, got {scale_factor!r}")
+    pair = isinstance(scale_factor, (tuple, list)) and len(scale_factor) == 2
+    for scale in scale_factor if pair else (scale_factor,):  # type: ignore[union-attr]
+        if not (isinstance(scale, (int, float)) and scale > 0):
+            wanted = "one or two positive numbers"
+            raise ValueError(f"scale_factor must be {wanted}, got {scale_factor!r}")
     if mode not in ("nearest", "bilinear"):
         raise ValueError(f"mode must be 'nearest' or 'bilinear', got {mode!r}")
     if align_corners and mode == "nearest":
@@ -102,16 +104,16 @@ def check_resize(
 
 def _check_tensors(x: Tensor, weight: Tensor, bias: Tensor | None, groups: int) -> None:
     check_alike("x", x, "weight", weight)
-    if weight.dim() != 4 or weight.numel() == 0 or groups < 1 or weight.shape[0] % groups:
+    size, kernel = x.shape, weight.shape
+    if len(kernel) != 4 or 0 in kernel or groups < 1 or kernel[0] % groups:
         wanted = f"(out_channels, in_channels / {groups}, height, width)"
-        raise ValueError(f"weight must have shape {wanted}, got {tuple(weight.shape)}")
-    channels = weight.shape[1] * groups
-    if x.dim() != 4 or x.shape[1] != channels or x.shape[2] == 0 or x.shape[3] == 0:
-        raise ValueError(f"x must have shape (N, {channels}, H, W), got {tuple(x.shape)}")
+        raise ValueError(f"weight must have shape {wanted}, got {tuple(kernel)}")
+    if len(size) != 4 or size[1] != kernel[1] * groups or size[2] == 0 or size[3] == 0:
+        raise ValueError(f"x must have shape (N, {kernel[1] * groups}, H, W), got {tuple(size)}")
     if bias is not None:
         check_alike("bias", bias, "weight", weight)
-        if bias.shape != weight.shape[:1]:
-            raise ValueError(f"bias must have shape ({len(weight)},), got {tuple(bias.shape)}")
+        if bias.shape != (kernel[0],):
+            raise ValueError(f"bias must have shape ({kernel[0]},), got {tuple(bias.shape)}")
 
 
 def _autocast(x: Tensor) -> Tensor:
@@ -151,7 +153,8 @@ def resize_conv2d(
         x, weight, bias = _autocast(x), _autocast(weight), None if bias is None else _autocast(bias)
     _check_tensors(x, weight, bias, groups)
     options = mode == "bilinear", bool(align_corners), PADDING_MODES.index(padding_mode)
-    odd = weight.shape[2] % 2 == 1 and weight.shape[3] % 2 == 1
+    _, _, height, width = weight.shape
+    odd = height % 2 == 1 and width % 2 == 1
     whole = isinstance(scale_factor, (int, float)) and scale_factor % 1 == 0 and scale_factor <= 8
     if odd and whole and groups == 1 and padding_mode != "circular":
         channels_last = is_channels_last(x) or is_channels_last(weight)
