@@ -116,6 +116,7 @@ def main() -> None:
     args = parser.parse_args()
     if args.device == "cuda":
         torch.set_default_device(args.device)
+        torch.backends.cudnn.benchmark = True
     facts = machine.describe(torch.device(args.device), getattr(torch, args.dtype))
     facts |= {key: getattr(args, key) for key in ("step", "dtype", "seed")}
     print(facts)
