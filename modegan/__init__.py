@@ -12,6 +12,8 @@ from modegan.losses.mode_seeking import ModeSeekingLoss
 from modegan.losses.penalties import gradient_penalty, r1_penalty
 from modegan.ops.library import build_info
 from modegan.sampler import ClassGroupedSampler
+from modegan.surgery.fuse import fuse
+from modegan.surgery.transposed import replace_transposed
 
 __all__ = [
     "ClassGroupedSampler",
@@ -28,7 +30,9 @@ __all__ = [
     "SelfAttention2d",
     "build_info",
     "functional",
+    "fuse",
     "gradient_penalty",
     "r1_penalty",
+    "replace_transposed",
     "take_draws",
 ]

@@ -1,0 +1,1 @@
+"""Changes to models that already exist: `fuse` and `replace_transposed`."""

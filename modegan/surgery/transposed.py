@@ -1,0 +1,162 @@
+"""Swaps strided transposed convolutions, which draw checkerboards, for resize-convs."""
+
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.utils import parametrizations
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from modegan.ops.resize_conv import check_resize
+from modegan.surgery.layers import ConvUpsample2d
+from modegan.surgery.modules import check_model, foreign
+from modegan.surgery.operations import Skip
+from modegan.surgery.report import Entry, Report
+
+
+def replace_transposed(
+    model: nn.Module, mode: str = "nearest", *, kernel_size: int | None = None
+) -> Report:
+    """Swaps each strided `ConvTranspose2d` for a `ResizeConv2d` of the same output shape, in place.
+
+    The new weights are the least-squares fit to the old layer, and live in the old Parameter
+    objects. The model computes something else afterwards, and needs training.
+
+    Args:
+        mode: "nearest" or "bilinear".
+        kernel_size: Odd. By default the least, from 3 up, that reaches as far as the old kernel.
+
+    >>> model = nn.Sequential(nn.ConvTranspose2d(8, 4, 4, stride=2, padding=1))
+    >>> replace_transposed(model).needs_training
+    True
+    >>> model(torch.randn(2, 8, 5, 5)).shape
+    torch.Size([2, 4, 10, 10])
+    """
+    check_model(model)
+    check_resize(2, mode, None)
+    if kernel_size is not None and not (
+        type(kernel_size) is int and kernel_size > 0 and kernel_size % 2
+    ):
+        raise ValueError(f"kernel_size must be a positive odd integer, got {kernel_size!r}")
+    holders = Counter(p for m in model.modules() for p in m._parameters.values() if p is not None)
+    entries, swaps = [], {}
+    for name, old in model.named_modules():
+        if not isinstance(old, nn.ConvTranspose2d):
+            continue
+        try:
+            if old is model:
+                raise Skip("it is the model itself: put it in an nn.Sequential")
+            if old.stride == (1, 1):
+                raise Skip("it has stride 1, and so no checkerboard")
+            if problem := foreign(old, nn.ConvTranspose2d):
+                raise Skip(f"it {problem}")
+            if any(holders[p] > 1 for p in old.parameters() if p is not old.bias):
+                raise Skip("its weight is shared with another layer")
+            swaps[old], detail = _fitted(old, mode, kernel_size)
+            entries.append(Entry((name,), "replaced", detail))
+        except Skip as skip:
+            entries.append(Entry((name,), "skipped", str(skip)))
+
+    # Only now does the model change, so that an error above leaves it whole.
+    for old, new in swaps.items():
+        _move_into_parameters_of(old, new)
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in swaps:
+                parent._modules[name] = swaps[child]
+    return Report(tuple(entries))
+
+
+@torch.no_grad()
+def _fitted(old: Any, mode: str, kernel_size: int | None) -> tuple[nn.Module, str]:
+    weight, normalize = _weight_and_norm(old)
+    wide = weight.to("meta" if weight.is_meta else "cpu", torch.float64)
+    # (in, out / groups, ...) becomes (out, in / groups, ...).
+    target = wide.unflatten(0, (old.groups, -1)).transpose(1, 2).flatten(0, 1)
+    axes, bases, places = zip(*(_axis(old, i, mode, kernel_size) for i in (0, 1)), strict=True)
+    bases, places = ([m.to(target.device) for m in pair] for pair in (bases, places))
+    target = places[0] @ target @ places[1].T
+    fit = torch.linalg.pinv(bases[0]) @ target @ torch.linalg.pinv(bases[1]).T
+
+    new = ConvUpsample2d(
+        old.in_channels,
+        old.out_channels,
+        (fit.shape[2], fit.shape[3]),
+        scale_factor=old.stride[0] if old.stride[0] == old.stride[1] else old.stride,
+        mode=mode,
+        groups=old.groups,
+        bias=False,
+        device="meta",
+    )
+    new.axes, new.bias = axes, old.bias
+    last = weight.is_contiguous(memory_format=torch.channels_last) and not weight.is_contiguous()
+    layout = torch.channels_last if last else torch.contiguous_format
+    new.weight = nn.Parameter(fit.to(weight).contiguous(memory_format=layout))
+    normalize(new)
+    new.train(old.training)
+    detail = f"{mode} x{new.scale_factor} and a {fit.shape[2]}x{fit.shape[3]} kernel"
+    if not weight.is_meta and target.any():
+        error = (bases[0] @ fit @ bases[1].T - target).norm() / target.norm()
+        detail += f", fitted with a relative error of {error:.2f}"
+    return new, detail
+
+
+def _axis(
+    old: Any, axis: int, mode: str, kernel_size: int | None
+) -> tuple[tuple[int, int, int, int], Tensor, Tensor]:
+    """Returns a row of `ConvUpsample2d.axes`, then what one input pixel draws along this axis.
+
+    The two matrices have a row for each output pixel, and a column for each new or old tap.
+    """
+    stride, padding, dilation = old.stride[axis], old.padding[axis], old.dilation[axis]
+    reach = dilation * (old.kernel_size[axis] - 1) + 1
+    margin = reach - 2 * padding - stride
+    shift = int(margin / 2)
+    taps = kernel_size or max(reach - stride + 1, 3) | 1
+    centre = reach + taps + padding  # Far enough from the border for anything that is drawn.
+    pixel = torch.eye(2 * centre + 1, dtype=torch.float64, device="cpu")[centre]
+    linear = "linear" if mode == "bilinear" else mode
+    spread = F.interpolate(pixel[None, None], scale_factor=stride, mode=linear)[0, 0]
+    basis = torch.stack([spread.roll(shift + taps // 2 - tap) for tap in range(taps)], 1)
+    first = centre * stride - padding
+    place = torch.eye(len(spread), dtype=torch.float64, device="cpu")[:, first : first + reach : dilation]
+    drawn = basis.any(1) | place.any(1)
+    return (stride, margin, old.output_padding[axis], shift), basis[drawn], place[drawn]
+
+
+def _weight_and_norm(old: Any) -> tuple[Tensor, Callable[[nn.Module], object]]:
+    """Returns the weight to fit, and what puts the layer's kind of normalisation on a new one."""
+    chains = getattr(old, "parametrizations", {})
+    steps = [(name, step) for name, chain in chains.items() for step in chain]
+    steps += [(getattr(hook, "name", None), hook) for hook in old._forward_pre_hooks.values()]
+    match steps:
+        case []:
+            return old.weight, lambda _: None
+        case [("weight", SpectralNorm(n_power_iterations=count, eps=eps))]:
+            norm = partial(nn.utils.spectral_norm, n_power_iterations=count, eps=eps)
+            return old.weight_orig, norm
+        case [("weight", parametrizations._SpectralNorm(n_power_iterations=count, eps=eps))]:
+            norm = partial(parametrizations.spectral_norm, n_power_iterations=count, eps=eps)
+            return chains.weight.original, norm
+        case [("weight", WeightNorm(dim=dim) as hook)]:
+            return hook.compute_weight(old), partial(WeightNorm.apply, name="weight", dim=dim)
+        case [("weight", parametrizations._WeightNorm(dim=dim))]:
+            return old.weight, partial(parametrizations.weight_norm, dim=dim)
+    raise Skip("it has a parametrization other than spectral or weight norm")
+
+
+def _move_into_parameters_of(old: nn.Module, new: nn.Module) -> None:
+    """An optimiser that is built already would otherwise never train the new layer."""
+    for path, fitted in list(new.named_parameters()):
+        parameter, (holder, _, name) = old.get_parameter(path), path.rpartition(".")
+        if parameter is not fitted:
+            # A change of type makes autograd forget the shape that earlier graphs knew.
+            other = torch.float64 if fitted.dtype != torch.float64 else torch.float32
+            parameter.grad, parameter.data = None, fitted.new_empty(0, dtype=other)
+            parameter.data = fitted.data
+            new.get_submodule(holder)._parameters[name] = parameter

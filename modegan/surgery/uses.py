@@ -1,0 +1,261 @@
+"""Every place in a model's own code that can reach each of its modules.
+
+This errs towards too many places: an extra one only keeps a layer from being fused.
+"""
+
+import ast
+import dis
+import sys
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from functools import partial
+from types import FunctionType, MethodType
+
+from torch import nn
+
+from modegan.surgery.modules import runs_as
+from modegan.surgery.source import Source, methods, nested, source_of, unwrapped
+
+# A module, inside that many Python collections.
+References = set[tuple[nn.Module, int]]
+
+UNREADABLE = "code whose source is not available"
+_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+# How many collections each of these puts around the members of its argument.
+_WRAPPERS = dict.fromkeys(("list", "tuple", "reversed", "iter", "children", "values"), 1)
+_WRAPPERS |= dict.fromkeys(("zip", "enumerate", "named_children", "items"), 2)
+_DESCENDANTS = {"get_submodule": 0, "modules": 1, "named_modules": 2}
+_ONLY_LOOK = ("isinstance", "hasattr", "len", "type", "id", "print", "super")
+_RETURN_SELF = ("to", "cpu", "cuda", "float", "half", "train", "eval", "requires_grad_")
+_CALL_WHOLE = ("checkpoint", "data_parallel")
+_UNCHANGED = ("weight", "bias", "in_channels", "out_channels", "kernel_size", "groups", "training")
+
+
+class Uses:
+    """`sites[module]` holds syntax nodes, Sequentials that run it, and descriptions."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.sites: defaultdict[nn.Module, set[object]] = defaultdict(set)
+        self.slots = Counter(child for m in model.modules() for child in m._modules.values())
+        self.assigned: set[tuple[nn.Module, str]] = set()  # Attributes that methods set.
+        self.bypassed: set[tuple[nn.Module, str]] = set()  # Methods called past their class.
+        self._read: set[tuple[nn.Module, FunctionType]] = set()
+        self.call(model, "the model's caller")
+        for module in model.modules():
+            if isinstance(module, nn.Sequential) and not runs_as(module, nn.Sequential):
+                for child in module.children():
+                    self.call(child, "an overridden forward")
+            for name, value in vars(module).items():
+                if name != "_modules":
+                    self._attribute(module, value, f"the attribute {name!r}")
+            for _, function in methods(type(module)):
+                self.method(module, function)
+
+    def call(self, module: nn.Module, site: object) -> None:
+        self.sites[module].add(site)
+        if isinstance(module, nn.Sequential):
+            for child in module.children():
+                self.call(child, module)
+
+    def lose(self, module: nn.Module, site: object) -> None:
+        """The module goes to code that is not followed, which may call any part of it."""
+        for part in module.modules():
+            self.sites[part].add(site)
+
+    def _attribute(self, owner: nn.Module, value: object, site: str, depth: int = 3) -> None:
+        inner: Iterable[object] = ()
+        if isinstance(value, nn.Module):
+            self.lose(value, site)
+        elif isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
+            self.bypassed.add((value.__self__, value.__name__))
+            self.call(value.__self__, site)
+        elif isinstance(value, FunctionType):
+            for function in unwrapped(value):
+                self._unreadable(owner, function)
+        elif isinstance(value, partial):
+            inner = value.func, *value.args, *value.keywords.values()
+        elif isinstance(value, (list, tuple, set, dict)):
+            inner = value.values() if isinstance(value, dict) else value
+        for item in inner if depth else ():
+            self._attribute(owner, item, site, depth - 1)
+
+    def method(self, owner: nn.Module, function: FunctionType) -> None:
+        """Reads a function whose first argument is `owner`."""
+        if (owner, function) in self._read:
+            return
+        self._read.add((owner, function))
+        for code in nested(function.__code__):
+            stores = [op for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"]
+            self.assigned.update((owner, op.argval) for op in stores)
+        if (source := source_of(function)) is None:
+            self._unreadable(owner, function)
+        elif source.parameters:
+            _Reader(self, owner, source).read()
+
+    def _unreadable(self, owner: nn.Module, function: FunctionType) -> None:
+        """Bytecode still tells a plain call of a child from any other mention of it."""
+        for code in nested(function.__code__):
+            reflects = {"getattr", "_modules", *_DESCENDANTS, "children", "named_children"}
+            if isinstance(owner, _CONTAINERS) or reflects.intersection(code.co_names):
+                for module in owner.children():
+                    self.lose(module, UNREADABLE)
+            for op in dis.get_instructions(code):
+                loads = op.opname in ("LOAD_ATTR", "LOAD_METHOD")
+                if loads and (child := owner._modules.get(op.argval)) is not None:
+                    flagged = sys.version_info >= (3, 12) and (op.arg or 0) % 2
+                    called = op.opname == "LOAD_METHOD" or flagged
+                    (self.call if called else self.lose)(child, UNREADABLE)
+
+
+class _Reader:
+    """Finds the modules that each expression of one method may stand for, on any path."""
+
+    def __init__(self, uses: Uses, owner: nn.Module, source: Source) -> None:
+        self.uses, self.owner, self.source = uses, owner, source
+        self.names: defaultdict[str, References] = defaultdict(set)
+        self.names[source.parameters[0]] = {(owner, 0)}
+
+    def read(self) -> None:
+        for _ in range(3):  # In a loop, a name can be read above the line that binds it.
+            for statement in self.source.node.body:
+                self.visit(statement)
+
+    def visit(self, node: ast.AST) -> References:
+        match node:
+            case ast.Name(id=name):
+                return set(self.names[name])
+            case ast.Attribute(value=value, attr=name):
+                return self.attribute(self.visit(value), name, node)
+            case ast.Subscript(value=value, slice=index):
+                self.visit(index)
+                return self.item(self.visit(value), index)
+            case ast.Expr(value=ast.Call(func=function)) if "init" in ast.unparse(function):
+                pass  # Initialisers are handed every layer, and return nothing.
+            case ast.Call():
+                return self.call(node)
+            case ast.Tuple(elts=items) | ast.List(elts=items):
+                return _wrapped(self.union(items), 1)
+            case ast.Starred(value=value):
+                return _members(self.visit(value))
+            case ast.BoolOp(values=values):
+                return self.union(values)
+            case ast.IfExp(test=test, body=body, orelse=orelse):
+                self.visit(test)
+                return self.union([body, orelse])
+            case ast.Assign(targets=targets, value=value):
+                for target in targets:
+                    self.bind(target, self.visit(value))
+            case ast.ListComp(elt=item, generators=loops) | ast.GeneratorExp(item, loops):
+                self.union(loops)
+                return _wrapped(self.visit(item), 1)
+            case ast.For(target=target, iter=value):
+                self.bind(target, _members(self.visit(value)))
+                self.union([*node.body, *node.orelse])
+            case ast.comprehension(target=target, iter=value, ifs=tests):
+                self.bind(target, _members(self.visit(value)))
+                self.union(tests)
+            case ast.If() | ast.While() | ast.Assert() | ast.Compare() | ast.UnaryOp() | ast.Expr():
+                self.union(ast.iter_child_nodes(node))
+            case _:
+                self.lose(self.union(ast.iter_child_nodes(node)), node)
+        return set()
+
+    def union(self, nodes: Iterable[ast.AST]) -> References:
+        return {reference for node in nodes for reference in self.visit(node)}
+
+    def lose(self, references: References, site: ast.AST) -> None:
+        for module, _ in references:
+            if module is not self.owner or isinstance(module, _CONTAINERS):
+                self.uses.lose(module, site)
+
+    def bind(self, target: ast.expr, references: References) -> None:
+        if isinstance(target, ast.Name):
+            self.names[target.id] |= references
+        elif isinstance(target, (ast.Tuple, ast.List)):
+            for item in target.elts:
+                self.bind(item, _members(references))
+        elif isinstance(target, ast.Starred):
+            self.bind(target.value, _wrapped(references, 1))
+        else:
+            self.visit(target)
+            self.lose(references, target)
+
+    def attribute(self, references: References, name: str, node: ast.AST) -> References:
+        found: References = set()
+        for module, depth in references:
+            calls = name in ("forward", "__call__") or "hook" in name
+            if depth:  # Such as list.pop.
+                self.lose({(module, depth)}, node)
+            elif (child := module._modules.get(name)) is not None:
+                found.add((child, 0))
+            elif name == "_modules":
+                found |= {(child, 1) for child in module.children()}
+            elif calls or not (module is self.owner or name in _UNCHANGED or hasattr(nn.Module, name)):
+                self.uses.call(module, node)
+        return found
+
+    def item(self, references: References, index: ast.expr) -> References:
+        if isinstance(index, ast.Slice):
+            return _wrapped(_members(references), 1)
+        found: References = set()
+        for module, depth in references:
+            child = None if depth else child_at(module, index)
+            found |= _members({(module, depth)}) if child is None else {(child[1], 0)}
+        return found
+
+    def call(self, node: ast.Call) -> References:
+        function, name = node.func, ast.unparse(node.func).rpartition(".")[2]
+        arguments = self.union([*node.args, *(keyword.value for keyword in node.keywords)])
+        if isinstance(function, ast.Attribute):
+            if name in _WRAPPERS and not arguments:
+                return _wrapped(_members(self.visit(function.value)), _WRAPPERS[name])
+            if name in _DESCENDANTS:
+                roots = self.visit(function.value)
+                return {(m, _DESCENDANTS[name]) for root, _ in roots for m in root.modules()}
+            past = ast.unparse(function.value).startswith("super(") or (self.owner, 0) in arguments
+            if past and name != self.source.node.name:
+                self.uses.bypassed.add((self.owner, name))
+        elif name in _WRAPPERS:
+            return _wrapped(_members(arguments), _WRAPPERS[name])
+        elif name == "getattr" and len(node.args) > 1:
+            owners, attribute = self.visit(node.args[0]), node.args[1]
+            if isinstance(attribute, ast.Constant):
+                return self.attribute(owners, str(attribute.value), node) | self.union(node.args[2:])
+            return _members(owners) | self.union(node.args[2:])
+        elif node.args and (self.owner, 0) in self.visit(node.args[0]):
+            for helper in unwrapped(self.source.function.__globals__.get(name)):
+                self.uses.method(self.owner, helper)
+        for module, _ in self.visit(function):
+            self.uses.call(module, node)
+        if name in _CALL_WHOLE:
+            for module, _ in arguments:
+                self.uses.call(module, function)
+        elif name not in _ONLY_LOOK:
+            self.lose(arguments, function)
+        returns_self = isinstance(function, ast.Attribute) and name in _RETURN_SELF
+        return self.visit(function.value) if returns_self else set()  # type: ignore[attr-defined]
+
+
+def child_at(container: nn.Module, index: ast.expr) -> tuple[str, nn.Module] | None:
+    """The name and the module that a constant index picks out."""
+    if type(container) not in _CONTAINERS:
+        return None
+    try:
+        key = ast.literal_eval(index)
+        name = key if isinstance(key, str) else list(container._modules)[key]
+    except (ValueError, TypeError, IndexError):
+        return None
+    child = container._modules.get(name)
+    return None if child is None else (name, child)
+
+
+def _members(references: References) -> References:
+    return {
+        (member, max(depth - 1, 0))
+        for module, depth in references
+        for member in ([module] if depth else module.children())
+    }
+
+
+def _wrapped(references: References, levels: int) -> References:
+    return {(module, depth + levels) for module, depth in references}
