@@ -94,10 +94,7 @@ class Block(nn.Module):
 
     def forward(self, x, size=None):
         assert x.shape[1] == 2
-        if size is None:
-            x = F.interpolate(x, scale_factor=self.scale)
-        else:
-            x = F.interpolate(x, size)
+        x = F.interpolate(x, scale_factor=self.scale) if size is None else F.interpolate(x, size)
         if self.convolve:
             x = self.conv(x)
         return x
@@ -169,6 +166,8 @@ FUSED_FORWARDS = [
     (f"x = self.a({UP})\nreturn x + 1 if self.training else x", 1),
     ("for layer in self.main:\n    x = layer(x)\nreturn x", 1),
     ("return checkpoint(self.main, x, use_reentrant=False)", 1),
+    ("def visit(m):\n    for c in m.children(): visit(c)\nvisit(self)\nreturn self.main(x)", 1),
+    ("for m in self.modules():\n    if hasattr(m, 'no'): m.no()\nreturn self.main(x)", 1),
     ("return self.norm(self.act(x))", 1),
     ("return self.act(self.norm(self.act(x)))", 1),
     ("return self.norm(self.act_(self.a(x)))", 1),
@@ -183,11 +182,12 @@ SKIPPED_FORWARDS = [
     (f"return self.a({UP}), helper(self, x)", "a is shared"),
     (f"return self.a({UP}), getattr(self, 'ab'[0])(x)", "a is shared"),
     (f"return self.a({UP}), *[m(x) for m in (self.a, self.b)]", "a is shared"),
+    ("def run(m):\n    return m(x + 1)\nreturn self.a(self.up(x + 1)), run(self.a)", "a is shared"),
     (f"return self.a({UP}), self.a.forward(x)", "a is shared"),
     (f"return self.a({UP}) * self.a.padding[0]", "a is shared"),
     (f"if self.training:\n    x = {UP}\nreturn self.a(x)", "self.training"),
     (f"x = {UP}\nreturn self.a(x) if self.training else x", "self.training"),
-    (f"if not self.b.training:\n    x = self.up(x)\nreturn self.a(x)", "self.b.training"),
+    ("if not self.b.training:\n    x = self.up(x)\nreturn self.a(x)", "self.b.training"),
     (f"self.flag = not self.flag\nif self.flag:\n    x = {UP}\nreturn self.a(x)", "self.flag"),
     (f"if x.sum() > 0:\n    x = {UP}\nreturn self.a(x)", "x.sum() > 0"),
     ("return self.a(F.interpolate(x, (8, 6)))", "size"),
@@ -345,6 +345,30 @@ def test_a_parametrization_can_be_removed_afterwards():
     assert_same(model, twin)
 
 
+class Managed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList([Block(), nn.Sequential(up(), conv())])
+
+    def describe(self):
+        return [repr(module) for module in self.modules()]
+
+    def forward(self, x):
+        for _, block in enumerate(self.blocks):
+            x = block(x)
+        return x
+
+
+class Probed(Managed):
+    def features(self, x):
+        return [x := layer(x) for layer in self.blocks[1].children()]
+
+
+@pytest.mark.parametrize("cls, count", [(Managed, 2), (Probed, 1)])
+def test_other_methods_count_when_they_call_a_layer(cls, count):
+    assert len(checked_fuse(cls())[0].changed) == count
+
+
 def test_initialisers_still_find_the_convolution():
     def initialise(module):
         if type(module).__name__.startswith("Conv"):
@@ -427,7 +451,7 @@ def test_without_source_only_sequentials_that_are_called_whole_are_fused(body, c
 
 
 def test_a_model_that_version_0_1_pickled_still_opens(write):
-    """The stored model is `write(body)` and a `ConvTranspose2d`, after both kinds of surgery."""
+    """The stored model is this one and a `ConvTranspose2d`, after both kinds of surgery."""
     write(f"return self.a({UP} if self.flag else x) + self.main(x)", "stored_model")
     model, x, y = torch.load(Path(__file__).with_name("surgery-0.1.pt"), weights_only=False)
     torch.testing.assert_close(model(x), y)

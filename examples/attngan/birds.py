@@ -22,7 +22,9 @@ def write_data(folder: Path, captions: int = 10) -> Path:
         text.parent.mkdir(parents=True, exist_ok=True)
         text.write_text(f"a {palette} plaid with {warp} warp and {weft} weft\n" * captions)
     (cub / "images.txt").write_text("".join(f"{i} {name}.jpg\n" for i, name in enumerate(names)))
-    (cub / "bounding_boxes.txt").write_text("".join(f"{i} 0 0 304 304\n" for i in range(len(names))))
+    (cub / "bounding_boxes.txt").write_text(
+        "".join(f"{i} 0 0 304 304\n" for i in range(len(names)))
+    )
     (folder / "train").mkdir(exist_ok=True)
     (folder / "train" / "filenames.pickle").write_bytes(pickle.dumps(names))
     (folder / "train" / "class_info.pickle").write_bytes(pickle.dumps(classes))

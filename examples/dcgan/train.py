@@ -91,7 +91,10 @@ def conditional(script: Path, args: argparse.Namespace, options: list[str]) -> V
         additions.append(Lines("model.py", "__init__", "before", "self.G", code))
 
     images = data.to_float(dataset.images).expand(-1, 3, -1, -1)
-    pairs, loader = torch.utils.data.TensorDataset(images, dataset.labels), torch.utils.data.DataLoader
+    pairs, loader = (
+        torch.utils.data.TensorDataset(images, dataset.labels),
+        torch.utils.data.DataLoader,
+    )
 
     def batches(_: object, batch_size: int, **options: object) -> torch.utils.data.DataLoader:
         if batch_size > classes:

@@ -18,7 +18,7 @@ from modegan.layers.normalization import PixelNorm
 from modegan.surgery import operations
 from modegan.surgery.modules import HOOKS, intercepted, runs_as
 from modegan.surgery.operations import UNKNOWN, Leaky, Resize
-from modegan.surgery.source import Source, is_library, source_of
+from modegan.surgery.source import Source, is_library, quote, source_of
 from modegan.surgery.uses import Uses, child_at
 
 Slot = tuple[nn.Module, str]
@@ -367,7 +367,7 @@ class _Frame:
 
     def use(self, value: Value | Known, node: ast.AST) -> None:
         if isinstance(value, Value):
-            value.users.append(f"goes into `{_quote(node)}`")
+            value.users.append(f"goes into `{quote(node)}`")
 
     def tensor(self, value: Value | Known) -> Value:
         return value if isinstance(value, Value) else Value()
@@ -381,7 +381,7 @@ class _Frame:
         for node in nodes:
             for inner in ast.walk(node):
                 if isinstance(inner, ast.Name):
-                    self.load(inner.id, f"goes into `{_quote(node)}`")
+                    self.load(inner.id, f"goes into `{quote(node)}`")
 
     def opaque(self, nodes: Iterable[ast.AST]) -> Value:
         """Allows for anything that the code can do to the variables that it names."""
@@ -515,7 +515,9 @@ class _Frame:
     def inline(self, node: ast.Call, callee: Known, arguments: list[Value | Known]) -> Step | None:
         x, *options = arguments
         settings = [_testable(option) for option in options]
-        values = [known.value if known and is_literal(known.value) else UNKNOWN for known in settings]
+        values = [
+            known.value if known and is_literal(known.value) else UNKNOWN for known in settings
+        ]
         count = len(node.args) - 1
         named = {str(k.arg): value for k, value in zip(node.keywords, values[count:], strict=True)}
         try:
@@ -553,7 +555,11 @@ def _settings(layer: nn.Module, text: str | None) -> list[str] | None:
     public = {k: v for k, v in vars(layer).items() if k[0] != "_" and k != "training"}
     hooks = " or ".join(f"{text}.{table}" for table in HOOKS)
     settings = [_equals(f"{text}.{k}", v) for k, v in public.items() if is_literal(v)]
-    return [_equals(f"{text}.__class__.__name__", type(layer).__name__), f"not ({hooks})", *settings]
+    return [
+        _equals(f"{text}.__class__.__name__", type(layer).__name__),
+        f"not ({hooks})",
+        *settings,
+    ]
 
 
 def _renamed(item: Any, names: Any) -> Any:
@@ -568,11 +574,8 @@ def _stored(nodes: Iterable[ast.AST]) -> set[str]:
     for inner in (inner for node in nodes for inner in ast.walk(node)):
         if isinstance(inner, ast.Name) and not isinstance(inner.ctx, ast.Load):
             names.add(inner.id)
-        elif isinstance(name := getattr(inner, "asname", None) or getattr(inner, "name", None), str):
+        elif isinstance(
+            name := getattr(inner, "asname", None) or getattr(inner, "name", None), str
+        ):
             names.add(name)
     return names
-
-
-def _quote(node: ast.AST) -> str:
-    text = ast.unparse(node).splitlines()[0]
-    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -13,7 +13,7 @@ from modegan.surgery.flow import RETURNED, Call, Flow, Step, aliases, as_resize
 from modegan.surgery.modules import check_model, intercepted, runs_as
 from modegan.surgery.operations import Leaky, Resize, Skip
 from modegan.surgery.report import Entry, Report
-from modegan.surgery.source import Source, methods, nested, source_of
+from modegan.surgery.source import Source, methods, names_in, quote, source_of
 from modegan.surgery.uses import UNREADABLE, Uses
 
 _RESIZERS = {"interpolate", "upsample", "upsample_nearest", "upsample_bilinear"}
@@ -48,7 +48,7 @@ class _Surgeon:
         self.upsamplers = [
             m for m in self.names if isinstance(m, nn.Upsample) or as_resize(self.uses, m)
         ]
-        self.idle: set[object] = set()  # Calls on branches that the fused model does not take.
+        self.idle: set[object] = set()  # Calls on branches that the model's settings rule out.
         # By the call that comes first in a pair.
         self.entries: dict[object, Entry] = {}
         self.overwritten: set[object] = set()
@@ -84,6 +84,7 @@ class _Surgeon:
         flows = [certain]
         if source and (assumed := Flow(self.uses, owner, source, assume=True)).guards:
             flows.append(assumed)
+            self.idle.update(Call(owner, node, None) for node in assumed.dead)
         for flow in flows:
             for step in flow.steps:
                 key, earlier = step.call, self.entries.get(step.call)
@@ -96,11 +97,11 @@ class _Surgeon:
                 try:
                     fused, drop = self.prove(flow, certain, chain)
                 except Skip as skip:
-                    if earlier is None or earlier.detail.endswith(RETURNED):
+                    # The innermost reason is the most exact, once the tensor's fate is in sight.
+                    if not earlier or earlier.detail.endswith(RETURNED) or key.caller is owner:
                         self.entries[key] = Entry(layers, "skipped", str(skip))
                     continue
                 if drop:
-                    self.idle.update(Call(owner, node, None) for node in flow.dead)
                     drops.append((step, [*flow.guards, *(step.guards or ())], fused))
                 for link in chain[drop:]:
                     self.put(link, fused if link is chain[-1] else nn.Identity())
@@ -172,7 +173,7 @@ class _Surgeon:
         }
         repeated = sum(other.call.slot == step.call.slot for other in flow.steps) > 1
         if others and not repeated:
-            return f"is shared with {' and '.join(sorted(map(self.place, others))[:3])}"
+            return f"is shared with {self.places(others)}"
         return "is shared" if repeated or (alone and self.uses.slots[step.layer] > 1) else None
 
     def put(self, step: Step, layer: nn.Module) -> None:
@@ -187,12 +188,12 @@ class _Surgeon:
         for module, name in self.names.items():
             if module in self.upsamplers:
                 if name not in seen:
-                    sites = " and ".join(sorted(map(self.place, self.uses.sites[module]))[:3])
+                    sites = self.places(self.uses.sites[module])
                     why = f"cannot be followed through {sites}" if sites else "is never called"
                     self.entries[module] = Entry((name,), "skipped", f"it {why}")
                 continue
             for function, source in _methods(module):
-                names = {n for code in nested(function.__code__) for n in code.co_names}
+                names = names_in(function)
                 if source is None and (_RESIZERS - set(module._modules)) & names:
                     where = f"{name}.{function.__name__}".lstrip(".")
                     self.entries[module, where] = Entry((where,), "skipped", f"it is {UNREADABLE}")
@@ -217,12 +218,17 @@ class _Surgeon:
             return user
         what = f" ({type(user.layer).__name__})" if user.layer is not None else ""
         problem = user.layer is not None and intercepted(user.layer)
-        return f"goes into {self.name(flow, user)}{what}" + (f", which {problem}" if problem else "")
+        return f"goes into {self.name(flow, user)}{what}" + (
+            f", which {problem}" if problem else ""
+        )
+
+    def places(self, sites: set[object]) -> str:
+        return " and ".join(sorted(set(map(self.place, sites)))[:3])
 
     def place(self, site: object) -> str:
         if isinstance(site, nn.Module):
             return self.names.get(site) or type(site).__name__
-        return f"line {site.lineno}" if hasattr(site, "lineno") else str(site)
+        return f"`{quote(site)}`" if isinstance(site, ast.AST) else str(site)
 
 
 def _chain(step: Step) -> list[Step]:
@@ -230,10 +236,9 @@ def _chain(step: Step) -> list[Step]:
     chain = [step]
     while len(chain) < 3:
         match chain[-1].output.users:
-            case [Step(layer=nn.Conv2d() | PixelNorm() as layer) as user] if (
-                isinstance(layer, PixelNorm) == isinstance(step.operation, Leaky)
-                and not isinstance(layer, ResizeConv2d)
-            ):
+            case [Step(layer=nn.Conv2d() | PixelNorm() as layer) as user] if isinstance(
+                layer, PixelNorm
+            ) == isinstance(step.operation, Leaky) and not isinstance(layer, ResizeConv2d):
                 return [*chain, user]
             case [Step() as user] if len(chain) == 1 and operations.padding_mode(user.layer):
                 if isinstance(step.operation, Leaky):
@@ -257,7 +262,9 @@ def _plan(
     paths = {module: path for path, module in owner.named_modules()}
     takers = []
     for _, _, layer in drops:
-        name, neutral = ("negative_slope", None) if isinstance(layer, PixelNorm) else ("scale_factor", 1)
+        name, neutral = (
+            ("negative_slope", None) if isinstance(layer, PixelNorm) else ("scale_factor", 1)
+        )
         takers.append((paths[layer], name, getattr(layer, name), neutral))
     calls = [step.call.site for step, _, _ in drops if isinstance(step.call.site, ast.Call)]
     return rewrite.Plan(

@@ -93,7 +93,8 @@ def resize_conv(resize: Resize, pad: nn.Module | None, conv: nn.Conv2d) -> nn.Mo
         raise Skip(f"the convolution has stride {conv.stride} and dilation {conv.dilation}")
     height, width = conv.kernel_size
     same = [(width - 1) // 2, width // 2, (height - 1) // 2, height // 2]
-    sides, mode = list(conv._reversed_padding_repeated_twice), conv.padding_mode
+    sides = list(conv._reversed_padding_repeated_twice)
+    mode: str | None = conv.padding_mode
     if conv.padding_mode == "zeros" and not isinstance(conv.padding, str):  # It may be reassigned.
         sides = [conv.padding[1]] * 2 + [conv.padding[0]] * 2
     extra: Any = pad and pad.padding

@@ -42,7 +42,7 @@ def plans_of(module: nn.Module) -> tuple[Plan, ...]:
     return vars(type(module)).get("_modegan_plans", ())
 
 
-def first_class(module: nn.Module) -> type[nn.Module]:
+def first_class(module: nn.Module) -> Any:
     return type(module).__bases__[0] if plans_of(module) else type(module)
 
 
@@ -64,12 +64,12 @@ def apply(module: nn.Module, plans: Iterable[Plan]) -> None:
     module.__class__ = _subclass(first_class(module), tuple(plans))
 
 
-def restore(cls: type[nn.Module], plans: tuple[tuple[Any, ...], ...]) -> nn.Module:
+def restore(cls: Any, plans: tuple[tuple[Any, ...], ...]) -> nn.Module:
     return object.__new__(_subclass(cls, tuple(Plan(*plan) for plan in plans)))
 
 
 @lru_cache(maxsize=1024)
-def _subclass(cls: type[nn.Module], plans: tuple[Plan, ...]) -> type[nn.Module]:
+def _subclass(cls: Any, plans: tuple[Plan, ...]) -> type[nn.Module]:
     if not plans:
         return cls
 
@@ -79,7 +79,7 @@ def _subclass(cls: type[nn.Module], plans: tuple[Plan, ...]) -> type[nn.Module]:
     members: dict[str, Any] = {plan.method: _guarded(cls, plan) for plan in plans}
     members.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
     members.update(_modegan_plans=plans, __reduce_ex__=reduce)
-    return type(cls)(cls.__name__, (cls,), members)  # type: ignore[misc]
+    return type(cls)(cls.__name__, (cls,), members)
 
 
 def _guarded(cls: type[nn.Module], plan: Plan) -> Callable[..., Any]:
@@ -141,7 +141,9 @@ def _shortened(function: object, plan: Plan) -> FunctionType | None:
         for node in ast.walk(guard):
             ast.copy_location(node, method.body[0])
         method.body.insert(0, guard)
-    code = counterpart(compile(tree, old.__code__.co_filename, "exec", dont_inherit=True), old.__code__)
+    code = counterpart(
+        compile(tree, old.__code__.co_filename, "exec", dont_inherit=True), old.__code__
+    )
     cells = dict(zip(old.__code__.co_freevars, old.__closure__ or (), strict=True))
     closure = tuple(cells[name] for name in code.co_freevars)
     new = FunctionType(code, old.__globals__, old.__name__, old.__defaults__, closure)

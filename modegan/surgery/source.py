@@ -62,6 +62,10 @@ def nested(code: CodeType) -> Iterator[CodeType]:
             yield from nested(constant)
 
 
+def names_in(function: FunctionType) -> set[str]:
+    return {name for code in nested(function.__code__) for name in code.co_names}
+
+
 def definition(tree: ast.Module, code: CodeType) -> ast.FunctionDef | None:
     for node in ast.walk(tree):
         if isinstance(node, ast.FunctionDef) and node.name == code.co_name:
@@ -122,3 +126,8 @@ def _meaning(code: CodeType, ignored: set[int]) -> list[object]:
             argument = code.co_consts[op.arg]
         meaning.append((op.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
     return meaning
+
+
+def quote(node: ast.AST) -> str:
+    text = ast.unparse(node).splitlines()[0]
+    return text if len(text) <= 60 else f"{text[:57]}..."

@@ -79,7 +79,7 @@ def _fitted(old: Any, mode: str, kernel_size: int | None) -> tuple[nn.Module, st
     # (in, out / groups, ...) becomes (out, in / groups, ...).
     target = wide.unflatten(0, (old.groups, -1)).transpose(1, 2).flatten(0, 1)
     axes, bases, places = zip(*(_axis(old, i, mode, kernel_size) for i in (0, 1)), strict=True)
-    bases, places = ([m.to(target.device) for m in pair] for pair in (bases, places))
+    bases, places = (tuple(m.to(target.device) for m in pair) for pair in (bases, places))
     target = places[0] @ target @ places[1].T
     fit = torch.linalg.pinv(bases[0]) @ target @ torch.linalg.pinv(bases[1]).T
 
@@ -124,7 +124,9 @@ def _axis(
     spread = F.interpolate(pixel[None, None], scale_factor=stride, mode=linear)[0, 0]
     basis = torch.stack([spread.roll(shift + taps // 2 - tap) for tap in range(taps)], 1)
     first = centre * stride - padding
-    place = torch.eye(len(spread), dtype=torch.float64, device="cpu")[:, first : first + reach : dilation]
+    place = torch.eye(len(spread), dtype=torch.float64, device="cpu")[
+        :, first : first + reach : dilation
+    ]
     drawn = basis.any(1) | place.any(1)
     return (stride, margin, old.output_padding[axis], shift), basis[drawn], place[drawn]
 
@@ -142,7 +144,7 @@ def _weight_and_norm(old: Any) -> tuple[Tensor, Callable[[nn.Module], object]]:
             return old.weight_orig, norm
         case [("weight", parametrizations._SpectralNorm(n_power_iterations=count, eps=eps))]:
             norm = partial(parametrizations.spectral_norm, n_power_iterations=count, eps=eps)
-            return chains.weight.original, norm
+            return chains["weight"].original, norm
         case [("weight", WeightNorm(dim=dim) as hook)]:
             return hook.compute_weight(old), partial(WeightNorm.apply, name="weight", dim=dim)
         case [("weight", parametrizations._WeightNorm(dim=dim))]:

@@ -8,13 +8,14 @@ import dis
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable
+from fnmatch import fnmatch
 from functools import partial
 from types import FunctionType, MethodType
 
 from torch import nn
 
 from modegan.surgery.modules import runs_as
-from modegan.surgery.source import Source, methods, nested, source_of, unwrapped
+from modegan.surgery.source import Source, methods, names_in, nested, source_of, unwrapped
 
 # A module, inside that many Python collections.
 References = set[tuple[nn.Module, int]]
@@ -25,9 +26,9 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _WRAPPERS = dict.fromkeys(("list", "tuple", "reversed", "iter", "children", "values"), 1)
 _WRAPPERS |= dict.fromkeys(("zip", "enumerate", "named_children", "items"), 2)
 _DESCENDANTS = {"get_submodule": 0, "modules": 1, "named_modules": 2}
+_WALKS = {*_DESCENDANTS, "_modules", "children", "named_children"}
 _ONLY_LOOK = ("isinstance", "hasattr", "len", "type", "id", "print", "super")
 _RETURN_SELF = ("to", "cpu", "cuda", "float", "half", "train", "eval", "requires_grad_")
-_CALL_WHOLE = ("checkpoint", "data_parallel")
 _UNCHANGED = ("weight", "bias", "in_channels", "out_channels", "kernel_size", "groups", "training")
 
 
@@ -39,7 +40,7 @@ class Uses:
         self.slots = Counter(child for m in model.modules() for child in m._modules.values())
         self.assigned: set[tuple[nn.Module, str]] = set()  # Attributes that methods set.
         self.bypassed: set[tuple[nn.Module, str]] = set()  # Methods called past their class.
-        self._read: set[tuple[nn.Module, FunctionType]] = set()
+        self._read: set[tuple[nn.Module, FunctionType, bool]] = set()
         self.call(model, "the model's caller")
         for module in model.modules():
             if isinstance(module, nn.Sequential) and not runs_as(module, nn.Sequential):
@@ -48,8 +49,12 @@ class Uses:
             for name, value in vars(module).items():
                 if name != "_modules":
                     self._attribute(module, value, f"the attribute {name!r}")
-            for _, function in methods(type(module)):
-                self.method(module, function)
+            own = methods(type(module))
+            reached = ["forward"]
+            for name in reached:
+                reached += {n for m, f in own if m == name for n in names_in(f)}.difference(reached)
+            for name, function in own:
+                self.method(module, function, name in reached)
 
     def call(self, module: nn.Module, site: object) -> None:
         self.sites[module].add(site)
@@ -79,24 +84,23 @@ class Uses:
         for item in inner if depth else ():
             self._attribute(owner, item, site, depth - 1)
 
-    def method(self, owner: nn.Module, function: FunctionType) -> None:
+    def method(self, owner: nn.Module, function: FunctionType, in_forward: bool) -> None:
         """Reads a function whose first argument is `owner`."""
-        if (owner, function) in self._read:
+        if (owner, function, in_forward) in self._read:
             return
-        self._read.add((owner, function))
+        self._read.add((owner, function, in_forward))
         for code in nested(function.__code__):
             stores = [op for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"]
             self.assigned.update((owner, op.argval) for op in stores)
         if (source := source_of(function)) is None:
             self._unreadable(owner, function)
         elif source.parameters:
-            _Reader(self, owner, source).read()
+            _Reader(self, owner, source, in_forward).read()
 
     def _unreadable(self, owner: nn.Module, function: FunctionType) -> None:
         """Bytecode still tells a plain call of a child from any other mention of it."""
         for code in nested(function.__code__):
-            reflects = {"getattr", "_modules", *_DESCENDANTS, "children", "named_children"}
-            if isinstance(owner, _CONTAINERS) or reflects.intersection(code.co_names):
+            if isinstance(owner, _CONTAINERS) or {"getattr", *_WALKS}.intersection(code.co_names):
                 for module in owner.children():
                     self.lose(module, UNREADABLE)
             for op in dis.get_instructions(code):
@@ -110,15 +114,19 @@ class Uses:
 class _Reader:
     """Finds the modules that each expression of one method may stand for, on any path."""
 
-    def __init__(self, uses: Uses, owner: nn.Module, source: Source) -> None:
-        self.uses, self.owner, self.source = uses, owner, source
+    def __init__(self, uses: Uses, owner: nn.Module, source: Source, in_forward: bool) -> None:
+        self.uses, self.owner, self.source, self.in_forward = uses, owner, source, in_forward
+        # A walk over all modules, apart from forward, is upkeep: initialising, moving, saving.
+        self.upkeep = not in_forward and not _WALKS.isdisjoint(names_in(source.function))
         self.names: defaultdict[str, References] = defaultdict(set)
         self.names[source.parameters[0]] = {(owner, 0)}
+        inner = (node for statement in source.node.body for node in ast.walk(statement))
+        self.functions = {node.name: node for node in inner if isinstance(node, ast.FunctionDef)}
 
     def read(self) -> None:
-        for _ in range(3):  # In a loop, a name can be read above the line that binds it.
-            for statement in self.source.node.body:
-                self.visit(statement)
+        known = None  # In a loop, a name can be read above the line that binds it.
+        while known != (known := sum(map(len, self.names.values()))):
+            self.union(self.source.node.body)
 
     def visit(self, node: ast.AST) -> References:
         match node:
@@ -129,8 +137,8 @@ class _Reader:
             case ast.Subscript(value=value, slice=index):
                 self.visit(index)
                 return self.item(self.visit(value), index)
-            case ast.Expr(value=ast.Call(func=function)) if "init" in ast.unparse(function):
-                pass  # Initialisers are handed every layer, and return nothing.
+            case ast.Expr(value=ast.Call(func=function) as call) if "init" in ast.unparse(function):
+                self.call(call, initialises=True)
             case ast.Call():
                 return self.call(node)
             case ast.Tuple(elts=items) | ast.List(elts=items):
@@ -164,7 +172,7 @@ class _Reader:
         return {reference for node in nodes for reference in self.visit(node)}
 
     def lose(self, references: References, site: ast.AST) -> None:
-        for module, _ in references:
+        for module, _ in () if self.upkeep else references:
             if module is not self.owner or isinstance(module, _CONTAINERS):
                 self.uses.lose(module, site)
 
@@ -183,14 +191,14 @@ class _Reader:
     def attribute(self, references: References, name: str, node: ast.AST) -> References:
         found: References = set()
         for module, depth in references:
-            calls = name in ("forward", "__call__") or "hook" in name
+            calls = name in ("forward", "__call__") or fnmatch(name, "register_*hook")
             if depth:  # Such as list.pop.
                 self.lose({(module, depth)}, node)
             elif (child := module._modules.get(name)) is not None:
                 found.add((child, 0))
             elif name == "_modules":
                 found |= {(child, 1) for child in module.children()}
-            elif calls or not (module is self.owner or name in _UNCHANGED or hasattr(nn.Module, name)):
+            elif calls or (module is not self.owner and _may_change(module, name)):
                 self.uses.call(module, node)
         return found
 
@@ -203,7 +211,7 @@ class _Reader:
             found |= _members({(module, depth)}) if child is None else {(child[1], 0)}
         return found
 
-    def call(self, node: ast.Call) -> References:
+    def call(self, node: ast.Call, initialises: bool = False) -> References:
         function, name = node.func, ast.unparse(node.func).rpartition(".")[2]
         arguments = self.union([*node.args, *(keyword.value for keyword in node.keywords)])
         if isinstance(function, ast.Attribute):
@@ -215,22 +223,35 @@ class _Reader:
             past = ast.unparse(function.value).startswith("super(") or (self.owner, 0) in arguments
             if past and name != self.source.node.name:
                 self.uses.bypassed.add((self.owner, name))
+        elif name == "setattr" and len(node.args) == 3:
+            for module, _ in self.visit(node.args[0]) - {(self.owner, 0)}:
+                self.uses.call(module, node)
+            self.lose(self.visit(node.args[2]), node)
+            return set()
+        elif name in self.functions:  # Its body is read as a part of this method.
+            for parameter in ast.walk(self.functions[name].args):
+                if isinstance(parameter, ast.arg):
+                    self.names[parameter.arg] |= arguments
+            return set()
         elif name in _WRAPPERS:
             return _wrapped(_members(arguments), _WRAPPERS[name])
         elif name == "getattr" and len(node.args) > 1:
             owners, attribute = self.visit(node.args[0]), node.args[1]
             if isinstance(attribute, ast.Constant):
-                return self.attribute(owners, str(attribute.value), node) | self.union(node.args[2:])
+                return self.attribute(owners, str(attribute.value), node) | self.union(
+                    node.args[2:]
+                )
             return _members(owners) | self.union(node.args[2:])
         elif node.args and (self.owner, 0) in self.visit(node.args[0]):
             for helper in unwrapped(self.source.function.__globals__.get(name)):
-                self.uses.method(self.owner, helper)
+                self.uses.method(self.owner, helper, self.in_forward)
         for module, _ in self.visit(function):
             self.uses.call(module, node)
-        if name in _CALL_WHOLE:
+        # These call a module whole, and so leave its inside to it.
+        if name == "data_parallel" or ("checkpoint" in name and "sequential" not in name):
             for module, _ in arguments:
                 self.uses.call(module, function)
-        elif name not in _ONLY_LOOK:
+        elif not (initialises or name in _ONLY_LOOK):  # Initialisers call no layer.
             self.lose(arguments, function)
         returns_self = isinstance(function, ast.Attribute) and name in _RETURN_SELF
         return self.visit(function.value) if returns_self else set()  # type: ignore[attr-defined]
@@ -249,6 +270,12 @@ def child_at(container: nn.Module, index: ast.expr) -> tuple[str, nn.Module] | N
     return None if child is None else (name, child)
 
 
+def _may_change(module: nn.Module, name: str) -> bool:
+    """Whether the attribute may differ on the module that takes this one's place."""
+    present = name in vars(module) or hasattr(type(module), name)
+    return present and not (name in _UNCHANGED or hasattr(nn.Module, name))
+
+
 def _members(references: References) -> References:
     return {
         (member, max(depth - 1, 0))
@@ -258,4 +285,5 @@ def _members(references: References) -> References:
 
 
 def _wrapped(references: References, levels: int) -> References:
-    return {(module, depth + levels) for module, depth in references}
+    # The bound ends the search in code such as `layers = [layers]`.
+    return {(module, min(depth + levels, 8)) for module, depth in references}

@@ -1,0 +1,139 @@
+"""Times whole generators from your own clones, forward plus backward, before and after `fuse`."""
+
+import argparse
+import copy
+import os
+import sys
+import tempfile
+from collections.abc import Callable
+from functools import partial
+from itertools import accumulate
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
+
+from attngan import shims
+from common import upstream
+from common.upstream import Lines
+
+import modegan
+from modegan.timing import race
+
+Generator = tuple[nn.Module, Callable[[nn.Module], list[Tensor]]]  # A model, and how to call it.
+
+
+def attngan(repo: Path, batch: int) -> Generator:
+    script = upstream.find_script(repo, "code/main.py")
+    additions = [
+        Lines(script.name, "", "before", "imsize", "netG = __import__('model').G_NET()"),
+        Lines(script.name, "", "before", "imsize", upstream.stop_after(1)),
+    ]
+    arguments = ["--cfg", script.parent / "cfg" / "bird_attn2.yml"]
+    model = upstream.run(script, arguments, additions, shims.modernize)["netG"]
+    mask = torch.zeros(batch, 18, dtype=torch.bool)
+    inputs = torch.randn(batch, 100), torch.randn(batch, 256), torch.randn(batch, 256, 18), mask
+    return model, lambda net: net(*inputs)[0]
+
+
+def pytorch_gan(repo: Path, batch: int) -> Generator:
+    script = upstream.find_script(repo, "implementations/dcgan/dcgan.py")
+    stop, before = Lines(script.name, "", "after", "generator", upstream.stop_after(1)), Path.cwd()
+    with tempfile.TemporaryDirectory() as folder:  # The script makes a folder where it starts.
+        os.chdir(folder)
+        try:
+            model = upstream.run(script, [], [stop])["generator"]
+        finally:
+            os.chdir(before)
+    z = torch.randn(batch, 100)
+    return model, lambda net: [net(z)]
+
+
+def step(model: nn.Module, call: Callable[[nn.Module], list[Tensor]]) -> list[Tensor]:
+    """Returns the images, and all gradients as one vector."""
+    torch.manual_seed(0)
+    images = call(model)
+    grads = torch.autograd.grad(sum(x.square().mean() for x in images), list(model.parameters()))
+    return [*images, torch.cat([grad.flatten() for grad in grads])]
+
+
+def layers_alone(pairs: list[nn.Module], inputs: list[Tensor]) -> Callable[[], None]:
+    with torch.no_grad():
+        grads = [torch.randn_like(pair(x)) for pair, x in zip(pairs, inputs, strict=True)]
+
+    def run() -> None:
+        for pair, x, grad in zip(pairs, inputs, grads, strict=True):
+            torch.autograd.grad(pair(x), [x, *pair.parameters()], grad)
+
+    return run
+
+
+def peak_bytes(run: Callable[[], object]) -> int:
+    """The most that PyTorch's CPU allocator holds during a call, beyond what it held before."""
+    with torch.autograd.profiler.profile(profile_memory=True) as profile:
+        run()
+    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
+    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
+
+
+def measure(name: str, generator: Generator, seconds: float) -> str:
+    before, call = generator
+    after = copy.deepcopy(before)
+    chains = [entry.layers for entry in modegan.fuse(after).changed]
+    inputs: list[Tensor] = []
+    hooks = [
+        before.get_submodule(chain[0]).register_forward_pre_hook(
+            lambda _, args: inputs.append(args[0].detach().requires_grad_())
+        )
+        for chain in chains
+    ]
+    for got, want in zip(step(after, call), step(before, call), strict=True):
+        if not (got - want).norm() <= 1e-3 * want.norm():
+            raise SystemExit(f"{name} changed when it was fused")
+    for hook in hooks:
+        hook.remove()
+
+    steps = {}
+    for key, model in {"before": before, "after": after}.items():
+        pairs = [nn.Sequential(*map(model.get_submodule, chain)) for chain in chains]
+        steps |= {key: partial(step, model, call), f"{key} alone": layers_alone(pairs, inputs)}
+    times = race(steps, torch.device("cpu"), seconds)
+    cells = [
+        name,
+        len(chains),
+        f"{times['before'] * 1e3:.0f} -> {times['after'] * 1e3:.0f} ms",
+        f"{times['before'] / times['after']:.2f}x",
+        f"{times['before alone'] / times['before']:.0%}",
+        f"{times['before alone'] / times['after alone']:.1f}x",
+        " -> ".join(f"{peak_bytes(steps[key]) / 1e6:.0f}" for key in ("before", "after")) + " MB",
+    ]
+    return "| " + " | ".join(map(str, cells)) + " |"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--attngan", type=Path, metavar="PATH", help="either AttnGAN")
+    parser.add_argument("--pytorch-gan", type=Path, metavar="PATH")
+    parser.add_argument("--batch", type=int, help="default: 8 for AttnGAN, 64 for PyTorch-GAN")
+    parser.add_argument("--seconds", type=float, default=10, help="least time for each row")
+    args = parser.parse_args()
+    models = [
+        ("AttnGAN", attngan, args.attngan, args.batch or 8),
+        ("PyTorch-GAN DCGAN", pytorch_gan, args.pytorch_gan, args.batch or 64),
+    ]
+    rows = [
+        measure(f"{name}, batch {batch}", build(repo, batch), args.seconds)
+        for name, build, repo, batch in models
+        if repo
+    ]
+    if not rows:
+        parser.error("name at least one clone")
+    print(f"\n{torch.get_num_threads()} threads, torch {torch.__version__}, {modegan.build_info()}")
+    print("| Generator | Pairs | Time | Speed-up | Time in pairs | Their speed-up | Peak memory |")
+    print("| --- " * 7 + "|", *rows, sep="\n")
+
+
+if __name__ == "__main__":
+    main()
