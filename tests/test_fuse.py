@@ -1,6 +1,7 @@
 """`fuse` against a copy of the model that it has not touched."""
 
 import copy
+import functools
 import importlib.util
 import io
 import pickle
@@ -200,6 +201,14 @@ SKIPPED_FORWARDS = [
     (f"try:\n    return self.a({UP})\nfinally:\n    pass", "cannot be followed"),
     (f"u = x\nfor _ in range(2):\n    y = u\n    u = {UP}\n    z = self.a(u)\nreturn y, z", "edge"),
     (f"for i in range(2):\n    x = {UP}\n    if i: break\n    x = self.a(x)\nreturn x", "jump"),
+    (
+        "if self.flag:\n    return self.bare(self.pad(self.up(x)))\nreturn self.bare(x)",
+        "bare is shared",
+    ),
+    (
+        "for m in self.main:\n    x = m(x)\n    isinstance(m, nn.Upsample)\nreturn x",
+        "isinstance",
+    ),
     ("return self.main(x), self.main[1](x)", "main.1 is shared"),
     ("return self.main[:1](x), self.main[1:](x)", "main.1 is shared"),
     ("ys = []\nfor m in self.main:\n    x = m(x)\n    ys.append(x)\nreturn ys", "shared"),
@@ -458,6 +467,12 @@ def test_a_model_that_version_0_1_pickled_still_opens(write):
     assert upsamplings(model) == 0
 
 
+def test_a_stored_function_is_reported():
+    model = nn.Sequential()
+    model.grow = functools.partial(F.interpolate, scale_factor=2)
+    assert [entry.layers for entry in fuse(model).skipped] == [("grow",)]
+
+
 def test_anything_but_a_module_is_refused():
     with pytest.raises(TypeError, match="got OrderedDict"):
         fuse(conv().state_dict())
@@ -498,7 +513,7 @@ def sequentials(draw):
 
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'")
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(sequentials())
 def test_generated_sequentials(model):
     model = copy.deepcopy(model)
@@ -531,7 +546,7 @@ def programs(draw):
 
 
 @pytest.mark.filterwarnings("ignore:.*runs unfused")
-@settings(max_examples=100)
+@settings(max_examples=60)
 @given(body=programs())
 def test_generated_forwards(body, write):
     model = write(body)

@@ -2,13 +2,14 @@
 
 import copy
 import pickle
+from functools import partial
 
 import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
 from hypothesis import strategies as st
-from torch import nn
+from torch import nn, optim
 from torch.nn.utils import parametrizations, parametrize
 
 from modegan import ResizeConv2d, replace_transposed
@@ -91,6 +92,22 @@ def test_an_optimiser_that_was_built_before_trains_the_new_layer(wrap):
     model(x).square().sum().backward()
     optimizer.step()
     assert not any(map(torch.equal, before, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    "make", [partial(optim.Adam, fused=True), partial(optim.SGD, momentum=0.9), optim.Adagrad]
+)
+def test_an_optimiser_that_has_taken_steps_goes_on(make):
+    model, x = nn.Sequential(nn.ConvTranspose2d(4, 4, 2, 2)), torch.randn(2, 4, 4, 4)
+    optimizer = make(model.parameters())
+    model(x).sum().backward()
+    optimizer.step()
+    replace_transposed(model)
+    twin = copy.deepcopy(model)
+    for m, o in [(model, optimizer), (twin, make(twin.parameters()))]:
+        m(x).square().sum().backward()
+        o.step()
+    torch.testing.assert_close(model[0].weight, twin[0].weight)
 
 
 def test_type_mode_and_frozen_weights_are_kept():

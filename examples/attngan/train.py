@@ -34,7 +34,7 @@ def configure(args: argparse.Namespace, variables: Variables) -> None:
 
 def main(argv: list[str] | None = None) -> Variables:
     layout = "the birds or coco folder that AttnGAN's README describes (default: captioned plaids)"
-    parser = upstream.argument_parser(__doc__, 1000, "runs/attngan", layout)
+    parser = upstream.argument_parser(__doc__, 100, "runs/attngan", layout)
     parser.add_argument("--encoder", type=Path, metavar="FILE", help="DAMSM's text encoder")
     parser.add_argument("--batch-size", type=training.positive, help="default: the configuration's")
     parser.add_argument("--fuse", action=argparse.BooleanOptionalAction, default=True)

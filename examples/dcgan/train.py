@@ -54,7 +54,7 @@ def unconditional(script: Path, args: argparse.Namespace, options: list[str]) ->
         additions.append(Lines(script.name, "", "before", "optimizerG", replace))
     if args.data is None:
         args.data = args.out / "plaids"
-        for palette, number, image in stand_in.plaids(64):
+        for palette, number, image in stand_in.plaids(32, copies=16):
             stand_in.save(image, args.data / palette / f"{number}.png")
     arguments = ["--dataset", "folder", "--dataroot", args.data, "--outf", args.out]
     arguments += ["--manualSeed", args.seed, "--niter", args.steps]
@@ -119,6 +119,7 @@ def conditional(script: Path, args: argparse.Namespace, options: list[str]) -> V
         with torch.no_grad():
             images = torch.cat([model.eval().test_forward(y).cpu() for y in labels.split(100)])
     save_samples(args, images, labels)
+    save_real(args.out / "real.npz", dataset, args.samples)
     return variables
 
 
@@ -132,9 +133,17 @@ def save_samples(args: argparse.Namespace, images: Tensor, labels: Tensor | None
     print(f"The weights, samples.npz and samples.png are in {args.out}")
 
 
+def save_real(path: Path, dataset: data.Dataset, count: int) -> None:
+    """The first images of each class, as the other side for `modegan score`."""
+    classes = len(dataset.classes)
+    members = [(dataset.labels == c).nonzero()[: -(-count // classes), 0] for c in range(classes)]
+    images, labels = (x[torch.cat(members)] for x in (dataset.images, dataset.labels))
+    np.savez(path, images=images.permute(0, 2, 3, 1).numpy(), labels=labels.numpy())
+
+
 def main(argv: list[str] | None = None) -> Variables:
     folders = "a folder of images with a subfolder for each class (default: plaids)"
-    parser = upstream.argument_parser(__doc__, 3000, "runs/dcgan", folders)
+    parser = upstream.argument_parser(__doc__, 1000, "runs/dcgan", folders)
     parser.set_defaults(weight=1.0)
     parser.add_argument("--replace", choices=["nearest", "bilinear"], help="replace_transposed")
     parser.add_argument("--width", type=training.positive, help="of both networks")

@@ -39,7 +39,7 @@ def write_stand_in(folder: Path) -> Path:
 
 def main(argv: list[str] | None = None) -> Variables:
     folders = "a folder with images in trainA and trainB (default: red and blue plaids)"
-    parser = upstream.argument_parser(__doc__, 1000, "runs/drit", folders)
+    parser = upstream.argument_parser(__doc__, 100, "runs/drit", folders)
     parser.add_argument("--replace", choices=["nearest", "bilinear"], help="replace_transposed")
     args, options = parser.parse_known_args(argv)
     script = upstream.find_script(args.repo, "src/train.py")

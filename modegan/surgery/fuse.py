@@ -1,6 +1,7 @@
 """Swaps pairs of layers for the one layer that equals them."""
 
 import ast
+from functools import partial
 from types import FunctionType
 from typing import Any
 
@@ -13,7 +14,7 @@ from modegan.surgery.flow import RETURNED, Call, Flow, Step, aliases, as_resize
 from modegan.surgery.modules import check_model, intercepted, runs_as
 from modegan.surgery.operations import Leaky, Resize, Skip
 from modegan.surgery.report import Entry, Report
-from modegan.surgery.source import Source, methods, names_in, quote, source_of
+from modegan.surgery.source import Source, methods, names_in, quote, source_of, unwrapped
 from modegan.surgery.uses import UNREADABLE, Uses
 
 _RESIZERS = {"interpolate", "upsample", "upsample_nearest", "upsample_bilinear"}
@@ -129,10 +130,12 @@ class _Surgeon:
             users = [self.use(flow, user) for user in last.output.users] or ["is not used"]
             raise Skip(f"its output {' and '.join(dict.fromkeys(users))}")
 
+        # Padding moves into the convolution for good, so it may rest on no assumption.
+        basis = certain if len(chain) == 3 else flow
         for link in chain[1:]:
             if link.call.slot and link.call.slot[0]._modules[link.call.slot[1]] is not link.layer:
                 raise Skip(f"{self.name(flow, link)} is shared")
-            if problem := self.sharing(flow, link, alone=link is last):
+            if problem := self.sharing(basis, link, alone=link is last):
                 raise Skip(f"{self.name(flow, link)} {problem}")
         if len(chain) == 3 and not any(
             step.layer is chain[1].layer and _chain(step)[-1].layer is last.layer
@@ -192,6 +195,14 @@ class _Surgeon:
                     why = f"cannot be followed through {sites}" if sites else "is never called"
                     self.entries[module] = Entry((name,), "skipped", f"it {why}")
                 continue
+            for attribute, value in vars(module).items():
+                inner = value.func if isinstance(value, partial) else None
+                if operations.of_function(inner) is Resize or any(
+                    _RESIZERS & names_in(function) for function in unwrapped(value)
+                ):
+                    where = f"{name}.{attribute}".lstrip(".")
+                    why = "it is a stored function, which cannot be followed"
+                    self.entries[module, where] = Entry((where,), "skipped", why)
             for function, source in _methods(module):
                 names = names_in(function)
                 if source is None and (_RESIZERS - set(module._modules)) & names:

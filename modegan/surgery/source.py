@@ -87,10 +87,13 @@ def _parse(text: str, filename: str) -> tuple[ast.Module, CodeType]:
     return tree, compile(tree, filename, "exec", dont_inherit=True)
 
 
-@lru_cache(maxsize=4096)
 def source_of(function: FunctionType) -> Source | None:
     """None if there is no file, or if it has been edited and no longer says what runs."""
-    code = function.__code__
+    return _source_of(function, function.__code__)  # Reloaders swap a function's code.
+
+
+@lru_cache(maxsize=4096)
+def _source_of(function: FunctionType, code: CodeType) -> Source | None:
     linecache.checkcache(code.co_filename)
     text = "".join(linecache.getlines(code.co_filename, function.__globals__))
     try:

@@ -1,7 +1,8 @@
 """Swaps strided transposed convolutions, which draw checkerboards, for resize-convs."""
 
+import gc
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
@@ -25,7 +26,8 @@ def replace_transposed(
     """Swaps each strided `ConvTranspose2d` for a `ResizeConv2d` of the same output shape, in place.
 
     The new weights are the least-squares fit to the old layer, and live in the old Parameter
-    objects. The model computes something else afterwards, and needs training.
+    objects. The model computes something else afterwards, and needs training. Existing optimisers
+    go on working, and start these weights' statistics afresh.
 
     Args:
         mode: "nearest" or "bilinear".
@@ -63,8 +65,7 @@ def replace_transposed(
             entries.append(Entry((name,), "skipped", str(skip)))
 
     # Only now does the model change, so that an error above leaves it whole.
-    for old, new in swaps.items():
-        _move_into_parameters_of(old, new)
+    _reset_optimizers([p for old, new in swaps.items() for p in _move_weights(old, new)])
     for parent in list(model.modules()):
         for name, child in parent._modules.items():
             if child in swaps:
@@ -145,15 +146,18 @@ def _weight_and_norm(old: Any) -> tuple[Tensor, Callable[[nn.Module], object]]:
         case [("weight", parametrizations._SpectralNorm(n_power_iterations=count, eps=eps))]:
             norm = partial(parametrizations.spectral_norm, n_power_iterations=count, eps=eps)
             return chains["weight"].original, norm
+        # One norm for each output channel, or with dim=-1 one in all.
         case [("weight", WeightNorm(dim=dim) as hook)]:
-            return hook.compute_weight(old), partial(WeightNorm.apply, name="weight", dim=dim)
+            return hook.compute_weight(old), partial(
+                WeightNorm.apply, name="weight", dim=min(dim, 0)
+            )
         case [("weight", parametrizations._WeightNorm(dim=dim))]:
-            return old.weight, partial(parametrizations.weight_norm, dim=dim)
+            return old.weight, partial(parametrizations.weight_norm, dim=min(dim, 0))
     raise Skip("it has a parametrization other than spectral or weight norm")
 
 
-def _move_into_parameters_of(old: nn.Module, new: nn.Module) -> None:
-    """An optimiser that is built already would otherwise never train the new layer."""
+def _move_weights(old: nn.Module, new: nn.Module) -> Iterator[nn.Parameter]:
+    """Puts the new weights in the old Parameters, which existing optimisers hold. Yields those."""
     for path, fitted in list(new.named_parameters()):
         parameter, (holder, _, name) = old.get_parameter(path), path.rpartition(".")
         if parameter is not fitted:
@@ -162,3 +166,13 @@ def _move_into_parameters_of(old: nn.Module, new: nn.Module) -> None:
             parameter.grad, parameter.data = None, fitted.new_empty(0, dtype=other)
             parameter.data = fitted.data
             new.get_submodule(holder)._parameters[name] = parameter
+            yield parameter
+
+
+def _reset_optimizers(parameters: list[nn.Parameter]) -> None:
+    """Drops state of the old shapes, which a fused optimiser would overrun without any check."""
+    # A Parameter does not know its optimisers.
+    for candidate in gc.get_objects() if parameters else ():
+        if issubclass(type(candidate), torch.optim.Optimizer):
+            for parameter in parameters:
+                vars(candidate).get("state", {}).pop(parameter, None)

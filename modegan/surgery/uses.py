@@ -192,6 +192,7 @@ class _Reader:
         found: References = set()
         for module, depth in references:
             calls = name in ("forward", "__call__") or fnmatch(name, "register_*hook")
+            calls |= self.in_forward and name == "__class__" and module is not self.owner
             if depth:  # Such as list.pop.
                 self.lose({(module, depth)}, node)
             elif (child := module._modules.get(name)) is not None:
@@ -247,8 +248,9 @@ class _Reader:
                 self.uses.method(self.owner, helper, self.in_forward)
         for module, _ in self.visit(function):
             self.uses.call(module, node)
-        # These call a module whole, and so leave its inside to it.
-        if name == "data_parallel" or ("checkpoint" in name and "sequential" not in name):
+        # These depend on a module as a whole, and leave its inside to it.
+        whole = name == "data_parallel" or ("checkpoint" in name and "sequential" not in name)
+        if whole or (self.in_forward and name in ("isinstance", "type")):
             for module, _ in arguments:
                 self.uses.call(module, function)
         elif not (initialises or name in _ONLY_LOOK):  # Initialisers call no layer.
