@@ -191,6 +191,7 @@ SKIPPED_FORWARDS = [
     ("if not self.b.training:\n    x = self.up(x)\nreturn self.a(x)", "self.b.training"),
     (f"self.flag = not self.flag\nif self.flag:\n    x = {UP}\nreturn self.a(x)", "self.flag"),
     (f"if x.sum() > 0:\n    x = {UP}\nreturn self.a(x)", "x.sum() > 0"),
+    ("global k\nk = len(x)\nreturn self.a(F.interpolate(x, None, k))", "only known when it runs"),
     ("return self.a(F.interpolate(x, (8, 6)))", "size"),
     ("return self.a(F.interpolate(x, scale_factor=len(x)))", "only known when it runs"),
     (f"u = {UP}\nx.mul_(2)\nreturn self.a(u)", "written to"),
@@ -465,6 +466,15 @@ def test_a_model_that_version_0_1_pickled_still_opens(write):
     model, x, y = torch.load(Path(__file__).with_name("surgery-0.1.pt"), weights_only=False)
     torch.testing.assert_close(model(x), y)
     assert upsamplings(model) == 0
+
+
+def test_a_model_that_has_grown_is_fused_again(write):
+    model = write(f"x = self.a({UP})\nfor block in self.main: x = block(x)\nreturn x")
+    report, twin = checked_fuse(model)
+    grown = nn.Sequential(up(), conv()).double()
+    model.main.append(grown), twin.main.append(copy.deepcopy(grown))
+    assert len(report.changed) == 2 and len(fuse(model).changed) == 1
+    assert_same(model, twin)
 
 
 def test_a_stored_function_is_reported():

@@ -173,7 +173,7 @@ def test_mistakes_are_named(example, options, message, tmp_path):
 
 def test_a_clone_at_another_commit_is_refused_before_it_runs(tmp_path):
     (script := tmp_path / "main.py").write_text("raise AssertionError")
-    with pytest.raises(SystemExit, match="main.py has no `errG`"):
+    with pytest.raises(SystemExit, match=r"main\.py has no `errG`"):
         upstream.run(script, [], [Lines("main.py", "", "after", "errG", "")])
 
 

@@ -9,19 +9,18 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from types import FunctionType, ModuleType
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
 from modegan.layers.normalization import PixelNorm
 from modegan.surgery import operations
-from modegan.surgery.modules import HOOKS, intercepted, runs_as
+from modegan.surgery.modules import intercepted, runs_as
 from modegan.surgery.operations import UNKNOWN, Leaky, Resize
+from modegan.surgery.settings import Known, Slot, combined, equals, is_literal, testable, unchanged
 from modegan.surgery.source import Source, is_library, quote, source_of
 from modegan.surgery.uses import Uses, child_at
-
-Slot = tuple[nn.Module, str]
 
 RETURNED = "is returned"
 _CASTS = ("to", "contiguous", "float", "half", "bfloat16", "double", "type")
@@ -44,16 +43,6 @@ class Value:
     read: bool = False
 
 
-@dataclass(frozen=True)
-class Known:
-    """An object that can be looked up now, and the expression that gives it inside the method."""
-
-    value: Any
-    text: str | None
-    constant: bool = False
-    slot: Slot | None = None
-
-
 class Call(NamedTuple):
     """Which module makes a call, at which of `Uses.sites`, and of the layer in which slot."""
 
@@ -73,13 +62,6 @@ class Step:
     guards: list[str] | None  # If the method itself can drop the call: what must hold for that.
     clock: int
     output: Value = field(default_factory=Value)
-
-
-def is_literal(value: object) -> bool:
-    if type(value) is tuple:
-        return all(map(is_literal, value))
-    finite = type(value) is float and abs(value) < float("inf")
-    return finite or value is None or type(value) in (bool, int, str)
 
 
 def readable_forward(module: nn.Module) -> Source | None:
@@ -265,7 +247,7 @@ class _Frame:
 
     def branch(self, test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt]) -> bool:
         condition = self.evaluate(test)
-        if self.assume and (known := _testable(condition)):
+        if self.assume and (known := testable(condition)):
             self.flow.guards.append(f"{'' if known.value else 'not '}({known.text})")
             self.pass_over(orelse if known.value else body)
             return self.block(body if known.value else orelse)
@@ -431,29 +413,11 @@ class _Frame:
             case ast.DictComp() | ast.GeneratorExp():
                 return self.opaque([node])
         parts = [self.evaluate(n) for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr)]
-        return self.combine(node, parts)
-
-    def combine(self, node: ast.expr, parts: list[Value | Known]) -> Value | Known:
-        """Works out a comparison or a tuple of settings. Anything else is known at run time."""
         for part in parts:
             self.use(part, node)
-        known = [part for part in map(_testable, parts) if part]
-        simple = isinstance(node, (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple))
-        if not simple or len(known) < len(parts):
-            return Value(fresh=isinstance(node, ast.BinOp))
-
-        def spelled(words: Iterable[str]) -> str:
-            names = (ast.Name(word) for word in words)
-            fields = {name: _renamed(item, names) for name, item in ast.iter_fields(node)}
-            return ast.unparse(type(node)(**fields))
-
-        values = {f"part{index}": part.value for index, part in enumerate(known)}
-        try:
-            value = eval(spelled(values), values.copy())
-        except TypeError:
-            return Value()
-        text = spelled(f"({part.text})" for part in known)
-        return Known(value, text, constant=all(part.constant for part in known))
+        known = [part for part in map(testable, parts) if part]
+        setting = combined(node, known) if len(known) == len(parts) else None
+        return setting or Value(fresh=isinstance(node, ast.BinOp))
 
     def attribute(self, base: Value | Known, name: str, node: ast.expr) -> Value | Known:
         if isinstance(base, Value):
@@ -489,7 +453,7 @@ class _Frame:
         function = callee.value if isinstance(callee, Known) else None
         if isinstance(callee, Known) and positional and not unpacks:
             if callee.slot and isinstance(function, nn.Module) and len(arguments) == 1:
-                guards = self.droppable(_settings(function, callee.text))
+                guards = self.droppable(unchanged(function, callee.text))
                 call = Call(self.owner, node, callee.slot)
                 return self.flow.call(function, call, self.tensor(arguments[0]), guards)
             if operations.of_function(function) and (step := self.inline(node, callee, arguments)):
@@ -508,13 +472,13 @@ class _Frame:
         target = receiver if isinstance(receiver, Value) else next(iter(arguments), None)
         if isinstance(target, Value) and (name.endswith("_") or "inplace" in dict(named)):
             self.flow.write(target)
-        if not (isinstance(function, FunctionType) and all(map(_testable, arguments))):
+        if not (isinstance(function, FunctionType) and all(map(testable, arguments))):
             self.flow.clock += 1
         return Value(fresh=any(function is fresh for fresh in _FRESH_FUNCTIONS))
 
     def inline(self, node: ast.Call, callee: Known, arguments: list[Value | Known]) -> Step | None:
         x, *options = arguments
-        settings = [_testable(option) for option in options]
+        settings = [testable(option) for option in options]
         values = [
             known.value if known and is_literal(known.value) else UNKNOWN for known in settings
         ]
@@ -526,46 +490,14 @@ class _Frame:
             return None
         for option in options:
             self.use(option, node)
-        guards = [_equals(k.text, k.value) for k in settings if k and not k.constant]
+        guards = [equals(k.text, k.value) for k in settings if k and not k.constant]
         if callee.text and callee.text.startswith(f"{self.source.parameters[0]}."):
-            guards.append(_equals(f"{callee.text}.__name__", callee.value.__name__))
+            guards.append(equals(f"{callee.text}.__name__", callee.value.__name__))
         call = Call(self.owner, node, None)
         return Step(self.tensor(x), operation, None, call, self.droppable(guards), self.flow.clock)
 
     def droppable(self, guards: list[str] | None) -> list[str] | None:
         return guards if self.owner is self.flow.owner and not self.unrolling else None
-
-
-def _testable(value: Value | Known) -> Known | None:
-    """Passes what a guard can look at again, and look at without any effect."""
-    if not isinstance(value, Known) or value.text is None:
-        return None
-    simple = is_literal(value.value) or isinstance(value.value, (nn.Module, FunctionType))
-    return value if simple else None
-
-
-def _equals(text: str | None, value: object) -> str:
-    return f"({text}) {'is' if value is None else '=='} {value!r}"
-
-
-def _settings(layer: nn.Module, text: str | None) -> list[str] | None:
-    """Guards that hold as long as the layer is what it is now."""
-    if text is None:
-        return None
-    public = {k: v for k, v in vars(layer).items() if k[0] != "_" and k != "training"}
-    hooks = " or ".join(f"{text}.{table}" for table in HOOKS)
-    settings = [_equals(f"{text}.{k}", v) for k, v in public.items() if is_literal(v)]
-    return [
-        _equals(f"{text}.__class__.__name__", type(layer).__name__),
-        f"not ({hooks})",
-        *settings,
-    ]
-
-
-def _renamed(item: Any, names: Any) -> Any:
-    if isinstance(item, list):
-        return [_renamed(inner, names) for inner in item]
-    return next(names) if isinstance(item, ast.expr) else item
 
 
 def _stored(nodes: Iterable[ast.AST]) -> set[str]:
@@ -574,6 +506,8 @@ def _stored(nodes: Iterable[ast.AST]) -> set[str]:
     for inner in (inner for node in nodes for inner in ast.walk(node)):
         if isinstance(inner, ast.Name) and not isinstance(inner.ctx, ast.Load):
             names.add(inner.id)
+        elif isinstance(inner, (ast.Global, ast.Nonlocal)):
+            names.update(inner.names)
         elif isinstance(
             name := getattr(inner, "asname", None) or getattr(inner, "name", None), str
         ):

@@ -84,7 +84,7 @@ def padding_mode(module: nn.Module | None) -> str | None:
     return next((mode for stock, mode in _PADDINGS.items() if runs_as(module, stock)), None)
 
 
-def resize_conv(resize: Resize, pad: nn.Module | None, conv: nn.Conv2d) -> nn.Module:
+def resize_conv(options: dict[str, Any], pad: nn.Module | None, conv: nn.Conv2d) -> nn.Module:
     """Returns the layer that equals conv(pad(resize(x))), on the very parameters of `conv`."""
     equalized = kind(conv) is EqualizedConv2d
     if problem := foreign(conv, EqualizedConv2d if equalized else nn.Conv2d):
@@ -112,7 +112,7 @@ def resize_conv(resize: Resize, pad: nn.Module | None, conv: nn.Conv2d) -> nn.Mo
         padding="same",
         padding_mode=mode,
         _reversed_padding_repeated_twice=same,
-        **resize.options(),
+        **options,
     )
 
 

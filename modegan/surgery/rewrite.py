@@ -7,6 +7,7 @@ so `restore`, its arguments and the meaning of a plan must not change.
 import ast
 import hashlib
 import warnings
+from abc import ABCMeta
 from collections.abc import Callable, Iterable
 from functools import lru_cache, wraps
 from types import FunctionType
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from modegan.surgery.source import Source, counterpart, definition, source_of
+from modegan.surgery.source import PLANS, Source, counterpart, definition, methods, source_of
 
 Position = tuple[int, int, int, int]
 
@@ -39,11 +40,16 @@ def position(call: ast.Call, method: ast.FunctionDef) -> Position:
 
 
 def plans_of(module: nn.Module) -> tuple[Plan, ...]:
-    return vars(type(module)).get("_modegan_plans", ())
+    return vars(type(module)).get(PLANS, ())
 
 
 def first_class(module: nn.Module) -> Any:
     return type(module).__bases__[0] if plans_of(module) else type(module)
+
+
+def untouched_methods(module: nn.Module) -> list[FunctionType]:
+    done = {plan.method for plan in plans_of(module)}
+    return [function for name, function in methods(type(module)) if name not in done]
 
 
 def obstacle(module: nn.Module, source: Source) -> str | None:
@@ -56,6 +62,10 @@ def obstacle(module: nn.Module, source: Source) -> str | None:
         for method in ("__reduce__", "__reduce_ex__", "__deepcopy__", "__copy__")
     ):
         return f"{cls.__name__} copies or pickles itself in its own way"
+    if type(cls) not in (type, ABCMeta) or any(
+        "__init_subclass__" in vars(c) for c in cls.__mro__[:-1]
+    ):
+        return f"{cls.__name__} takes note of its subclasses"
     return None
 
 
@@ -78,7 +88,7 @@ def _subclass(cls: Any, plans: tuple[Plan, ...]) -> type[nn.Module]:
 
     members: dict[str, Any] = {plan.method: _guarded(cls, plan) for plan in plans}
     members.update(__module__=cls.__module__, __qualname__=cls.__qualname__, __doc__=cls.__doc__)
-    members.update(_modegan_plans=plans, __reduce_ex__=reduce)
+    members |= {PLANS: plans, "__reduce_ex__": reduce}
     return type(cls)(cls.__name__, (cls,), members)
 
 

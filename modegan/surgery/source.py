@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
 
+PLANS = "_modegan_plans"  # The attribute that marks a class made by `rewrite`.
+
 
 @dataclass(frozen=True)
 class Source:
@@ -48,7 +50,7 @@ def methods(cls: type) -> list[tuple[str, FunctionType]]:
     return [
         (name, function)
         for base in cls.__mro__
-        if not base.__module__.startswith("torch.nn.")
+        if not (base.__module__.startswith("torch.nn.") or PLANS in vars(base))
         for name, member in vars(base).items()
         if name != "__init__"
         for function in unwrapped(member)
