@@ -210,6 +210,8 @@ SKIPPED_FORWARDS = [
         "for m in self.main:\n    x = m(x)\n    isinstance(m, nn.Upsample)\nreturn x",
         "isinstance",
     ),
+    ("self.main[0] = nn.Upsample(scale_factor=3)\nreturn self.main(x)", "shared"),
+    ("self.up = nn.Upsample(scale_factor=3)\nreturn self.a(self.up(x))", "replaces it"),
     ("return self.main(x), self.main[1](x)", "main.1 is shared"),
     ("return self.main[:1](x), self.main[1:](x)", "main.1 is shared"),
     ("ys = []\nfor m in self.main:\n    x = m(x)\n    ys.append(x)\nreturn ys", "shared"),
@@ -475,6 +477,25 @@ def test_a_model_that_has_grown_is_fused_again(write):
     model.main.append(grown), twin.main.append(copy.deepcopy(grown))
     assert len(report.changed) == 2 and len(fuse(model).changed) == 1
     assert_same(model, twin)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_part_is_passed_over():
+    model = Managed()
+    model.blocks[0] = torch.jit.script(nn.Sequential(conv()))
+    assert len(checked_fuse(model)[0].changed) == 1
+
+
+def test_a_lightning_module():
+    class System(pytest.importorskip("pytorch_lightning").LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.generator = nn.Sequential(up(), conv())
+
+        def forward(self, x):
+            return self.generator(x)
+
+    assert len(checked_fuse(System())[0].changed) == 1
 
 
 def test_a_stored_function_is_reported():

@@ -135,6 +135,8 @@ class _Surgeon:
             return False
         if first.guards is None or flow.source is None:
             raise Skip(f"it {problem or 'is called in a loop, or in another block than its pair'}")
+        if first.layer in self.uses.replaced:
+            raise Skip("forward replaces it")  # After the guards have been checked.
         if problem := rewrite.obstacle(flow.owner, flow.source):
             raise Skip(problem)
         if (flow.owner, flow.source.node.name) in self.uses.bypassed:

@@ -17,6 +17,11 @@ def check_model(model: nn.Module) -> None:
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
 
 
+def child_named(module: nn.Module, name: str) -> nn.Module | None:
+    children = module._modules  # In a scripted module, this has no `get`.
+    return children[name] if name in children else None  # noqa: SIM401
+
+
 def kind(module: nn.Module) -> type[nn.Module]:
     """The module's class, not the one that a parametrization made for it."""
     return parametrize.type_before_parametrizations(module)

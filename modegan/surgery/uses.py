@@ -14,7 +14,7 @@ from types import FunctionType, MethodType
 
 from torch import nn
 
-from modegan.surgery.modules import runs_as
+from modegan.surgery.modules import child_named, runs_as
 from modegan.surgery.source import Source, methods, names_in, nested, source_of, unwrapped
 
 # A module, inside that many Python collections.
@@ -26,7 +26,7 @@ _CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 _WRAPPERS = dict.fromkeys(("list", "tuple", "reversed", "iter", "children", "values"), 1)
 _WRAPPERS |= dict.fromkeys(("zip", "enumerate", "named_children", "items"), 2)
 _DESCENDANTS = {"get_submodule": 0, "modules": 1, "named_modules": 2}
-_WALKS = {*_DESCENDANTS, "_modules", "children", "named_children"}
+_WALKS = {*_DESCENDANTS, "_modules", "children", "named_children", "getattr"}
 _ONLY_LOOK = ("isinstance", "hasattr", "len", "type", "id", "print", "super")
 _RETURN_SELF = ("to", "cpu", "cuda", "float", "half", "train", "eval", "requires_grad_")
 _UNCHANGED = ("weight", "bias", "in_channels", "out_channels", "kernel_size", "groups", "training")
@@ -40,6 +40,7 @@ class Uses:
         self.slots = Counter(child for m in model.modules() for child in m._modules.values())
         self.assigned: set[tuple[nn.Module, str]] = set()  # Attributes that methods set.
         self.bypassed: set[tuple[nn.Module, str]] = set()  # Methods called past their class.
+        self.replaced: set[nn.Module] = set()  # Layers that a forward pass puts others in for.
         self._read: set[tuple[nn.Module, FunctionType, bool]] = set()
         self.call(model, "the model's caller")
         for module in model.modules():
@@ -100,12 +101,12 @@ class Uses:
     def _unreadable(self, owner: nn.Module, function: FunctionType) -> None:
         """Bytecode still tells a plain call of a child from any other mention of it."""
         for code in nested(function.__code__):
-            if isinstance(owner, _CONTAINERS) or {"getattr", *_WALKS}.intersection(code.co_names):
+            if isinstance(owner, _CONTAINERS) or _WALKS.intersection(code.co_names):
                 for module in owner.children():
                     self.lose(module, UNREADABLE)
             for op in dis.get_instructions(code):
                 loads = op.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                if loads and (child := owner._modules.get(op.argval)) is not None:
+                if loads and (child := child_named(owner, op.argval)) is not None:
                     flagged = sys.version_info >= (3, 12) and (op.arg or 0) % 2
                     called = op.opname == "LOAD_METHOD" or flagged
                     (self.call if called else self.lose)(child, UNREADABLE)
@@ -185,8 +186,15 @@ class _Reader:
         elif isinstance(target, ast.Starred):
             self.bind(target.value, _wrapped(references, 1))
         else:
-            self.visit(target)
             self.lose(references, target)
+            # A layer that a method replaces cannot be relied on, unless that is how it was made.
+            constructors = unwrapped(type(self.owner).__init__)
+            builds = any(self.source.node.name in names_in(each) for each in constructors)
+            for module, _ in self.visit(target):
+                if self.in_forward or not (builds and isinstance(module, nn.Conv2d)):
+                    self.uses.call(module, target)
+                if self.in_forward:
+                    self.uses.replaced.add(module)
 
     def attribute(self, references: References, name: str, node: ast.AST) -> References:
         found: References = set()
@@ -195,7 +203,7 @@ class _Reader:
             calls |= self.in_forward and name == "__class__" and module is not self.owner
             if depth:  # Such as list.pop.
                 self.lose({(module, depth)}, node)
-            elif (child := module._modules.get(name)) is not None:
+            elif (child := child_named(module, name)) is not None:
                 found.add((child, 0))
             elif name == "_modules":
                 found |= {(child, 1) for child in module.children()}
@@ -268,7 +276,7 @@ def child_at(container: nn.Module, index: ast.expr) -> tuple[str, nn.Module] | N
         name = key if isinstance(key, str) else list(container._modules)[key]
     except (ValueError, TypeError, IndexError):
         return None
-    child = container._modules.get(name)
+    child = child_named(container, name)
     return None if child is None else (name, child)
 
 
