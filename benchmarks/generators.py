@@ -80,7 +80,8 @@ def peak_bytes(run: Callable[[], object]) -> int:
 
 def measure(name: str, generator: Generator, seconds: float) -> str:
     before, call = generator
-    after = copy.deepcopy(before)
+    after, plain = copy.deepcopy(before), copy.deepcopy(before)
+    modegan.fuse(plain, plain_convs=True)
     chains = [entry.layers for entry in modegan.fuse(after).changed]
     inputs: list[Tensor] = []
     hooks = [
@@ -89,13 +90,15 @@ def measure(name: str, generator: Generator, seconds: float) -> str:
         )
         for chain in chains
     ]
-    for got, want in zip(step(after, call), step(before, call), strict=True):
-        if not (got - want).norm() <= 1e-3 * want.norm():
-            raise SystemExit(f"{name} changed when it was fused")
+    expected = step(before, call)
+    for model in (after, plain):
+        for got, want in zip(step(model, call), expected, strict=True):
+            if not (got - want).norm() <= 1e-3 * want.norm():
+                raise SystemExit(f"{name} changed when it was fused")
     for hook in hooks:
         hook.remove()
 
-    steps = {}
+    steps = {"plain": partial(step, plain, call)}
     for key, model in {"before": before, "after": after}.items():
         pairs = [nn.Sequential(*map(model.get_submodule, chain)) for chain in chains]
         steps |= {key: partial(step, model, call), f"{key} alone": layers_alone(pairs, inputs)}
@@ -108,6 +111,7 @@ def measure(name: str, generator: Generator, seconds: float) -> str:
         f"{times['before alone'] / times['before']:.0%}",
         f"{times['before alone'] / times['after alone']:.1f}x",
         " -> ".join(f"{peak_bytes(steps[key]) / 1e6:.0f}" for key in ("before", "after")) + " MB",
+        f"{times['before'] / times['plain']:.2f}x, {peak_bytes(steps['plain']) / 1e6:.0f} MB",
     ]
     return "| " + " | ".join(map(str, cells)) + " |"
 
@@ -131,8 +135,9 @@ def main() -> None:
     if not rows:
         parser.error("name at least one clone")
     print(f"\n{torch.get_num_threads()} threads, torch {torch.__version__}, {modegan.build_info()}")
-    print("| Generator | Pairs | Time | Speed-up | Time in pairs | Their speed-up | Peak memory |")
-    print("| --- " * 7 + "|", *rows, sep="\n")
+    print("| Generator | Pairs | Time | Speed-up | Time in pairs | Their speed-up |", end=" ")
+    print("Peak memory | With `plain_convs` |")
+    print("| --- " * 8 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

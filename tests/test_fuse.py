@@ -47,13 +47,13 @@ def assert_same(model, twin, *args):
         torch.testing.assert_close(got, want, rtol=1e-9, atol=1e-9)
 
 
-def checked_fuse(model, twin=None):
+def checked_fuse(model, twin=None, **options):
     """Returns the report and the untouched copy."""
     model.double()
     twin = copy.deepcopy(model) if twin is None else twin.double()
     twin.load_state_dict(model.state_dict())
     parameters = list(model.named_parameters())
-    report = fuse(model)
+    report = fuse(model, **options)
     assert [(n, id(p)) for n, p in model.named_parameters()] == [(n, id(p)) for n, p in parameters]
     assert list(model.state_dict()) == list(twin.state_dict())
     with warnings.catch_warnings():
@@ -496,6 +496,15 @@ def test_a_lightning_module():
             return self.generator(x)
 
     assert len(checked_fuse(System())[0].changed) == 1
+
+
+def test_plain_convolutions_on_request():
+    shared, others = conv(padding_mode="reflect"), [conv(1), conv(stride=2), hooked(conv())]
+    model = nn.Sequential(up(), conv(), shared, shared, *others)
+    report, _ = checked_fuse(model, plain_convs=True)
+    assert [entry.layers for entry in report.changed] == [("0", "1"), ("2",)]
+    assert isinstance(model[2], ResizeConv2d) and model[2] is model[3]
+    assert model[2].padding == (1, 1) and list(model)[4:] == others and len(report.skipped) == 3
 
 
 def test_a_stored_function_is_reported():

@@ -13,7 +13,7 @@ from modegan.layers.resize_conv import ResizeConv2d
 from modegan.surgery import operations, rewrite
 from modegan.surgery.flow import RETURNED, Call, Flow, Step, aliases
 from modegan.surgery.listing import Listing
-from modegan.surgery.modules import check_model, intercepted, runs_as
+from modegan.surgery.modules import check_model, intercepted, runs_as, swap_everywhere
 from modegan.surgery.operations import Leaky, Resize, Skip
 from modegan.surgery.report import Entry, Report
 from modegan.surgery.source import Source, source_of
@@ -22,12 +22,15 @@ from modegan.surgery.uses import Uses
 Drop = tuple[Step, list[str], nn.Module]  # A call to take out, its guards, and who takes it over.
 
 
-def fuse(model: nn.Module) -> Report:
+def fuse(model: nn.Module, *, plain_convs: bool = False) -> Report:
     """Swaps upsample-then-convolve pairs for `ResizeConv2d`, in place, where that is exact.
 
     A LeakyReLU is likewise folded into a `PixelNorm` that follows it. Outputs, gradients,
     state-dict keys and Parameter objects stay as they were. The model is read, never run, and
     whatever cannot be proved equal is left alone. The report says which is which.
+
+    With `plain_convs`, other same-size 3x3 convolutions become `ResizeConv2d` too, at scale 1. That
+    is as exact, and can be faster on a CPU: time it on your model.
 
     >>> model = nn.Sequential(nn.Upsample(scale_factor=2), nn.Conv2d(8, 4, 3, padding=1))
     >>> fuse(model)
@@ -39,7 +42,26 @@ def fuse(model: nn.Module) -> Report:
     # Inner blocks come first, so that a pair is fused within the least code that holds it.
     for owner, source in reversed(surgeon.methods):
         surgeon.fuse_within(owner, source)
-    return surgeon.listing.report()
+    report = surgeon.listing.report()
+    return Report((*report.entries, *_swap_plain_convs(model))) if plain_convs else report
+
+
+def _swap_plain_convs(model: nn.Module) -> list[Entry]:
+    """These keep their meaning, so it does not matter who calls them."""
+    entries, swaps = [], {}
+    for name, conv in list(model.named_modules())[1:]:
+        if not isinstance(conv, nn.Conv2d) or isinstance(conv, ResizeConv2d):
+            continue
+        try:
+            if conv.kernel_size != (3, 3) or conv.groups != 1 or conv.padding_mode == "circular":
+                raise Skip("it is not 3x3, or it is grouped or circular")
+            swaps[conv] = operations.resize_conv(Resize(scale_factor=1).options(), None, conv)
+            vars(swaps[conv])["padding"] = conv.padding  # The model's code may read it.
+            entries.append(Entry((name,), "fused", "plain convolution, at scale 1"))
+        except Skip as skip:
+            entries.append(Entry((name,), "skipped", str(skip)))
+    swap_everywhere(model, swaps)
+    return entries
 
 
 class _Surgeon:

@@ -1,4 +1,7 @@
-"""What can be told about one module by looking at it."""
+"""Looks at modules and their slots, without reading any code."""
+
+from collections.abc import Mapping
+from typing import Any
 
 from torch import nn
 from torch.nn.modules import module as registry
@@ -56,3 +59,11 @@ def foreign(module: nn.Module, stock: type[nn.Module]) -> str | None:
     if kind(module) is not stock:
         return f"is a {kind(module).__name__}, whose own methods would be lost"
     return intercepted(module)
+
+
+def swap_everywhere(model: nn.Module, swaps: Mapping[Any, nn.Module]) -> None:
+    """Puts each new layer in every slot of its old one."""
+    for parent in list(model.modules()):
+        for name, child in parent._modules.items():
+            if child in swaps:
+                parent._modules[name] = swaps[child]

@@ -15,7 +15,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from modegan.ops.resize_conv import check_resize
 from modegan.surgery.layers import ConvUpsample2d
-from modegan.surgery.modules import check_model, foreign
+from modegan.surgery.modules import check_model, foreign, swap_everywhere
 from modegan.surgery.operations import Skip
 from modegan.surgery.report import Entry, Report
 
@@ -66,10 +66,7 @@ def replace_transposed(
 
     # Only now does the model change, so that an error above leaves it whole.
     _reset_optimizers([p for old, new in swaps.items() for p in _move_weights(old, new)])
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child in swaps:
-                parent._modules[name] = swaps[child]
+    swap_everywhere(model, swaps)
     return Report(tuple(entries))
 
 
