@@ -206,10 +206,7 @@ SKIPPED_FORWARDS = [
         "if self.flag:\n    return self.bare(self.pad(self.up(x)))\nreturn self.bare(x)",
         "bare is shared",
     ),
-    (
-        "for m in self.main:\n    x = m(x)\n    isinstance(m, nn.Upsample)\nreturn x",
-        "isinstance",
-    ),
+    ("return self.main(x) * isinstance(self.main[0], nn.Upsample)", "isinstance"),
     ("self.main[0] = nn.Upsample(scale_factor=3)\nreturn self.main(x)", "shared"),
     ("self.up = nn.Upsample(scale_factor=3)\nreturn self.a(self.up(x))", "replaces it"),
     ("return self.main(x), self.main[1](x)", "main.1 is shared"),

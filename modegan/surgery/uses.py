@@ -238,9 +238,10 @@ class _Reader:
             self.lose(self.visit(node.args[2]), node)
             return set()
         elif name in self.functions:  # Its body is read as a part of this method.
-            for parameter in ast.walk(self.functions[name].args):
-                if isinstance(parameter, ast.arg):
-                    self.names[parameter.arg] |= arguments
+            parameters = [p for p in ast.walk(self.functions[name].args) if isinstance(p, ast.arg)]
+            in_order = len(node.args) == len(parameters) == len(self.functions[name].args.args)
+            for index, parameter in enumerate(parameters):
+                self.names[parameter.arg] |= self.visit(node.args[index]) if in_order else arguments
             return set()
         elif name in _WRAPPERS:
             return _wrapped(_members(arguments), _WRAPPERS[name])
@@ -260,7 +261,8 @@ class _Reader:
         whole = name == "data_parallel" or ("checkpoint" in name and "sequential" not in name)
         if whole or (self.in_forward and name in ("isinstance", "type")):
             for module, _ in arguments:
-                self.uses.call(module, function)
+                if not (name == "isinstance" and isinstance(module, nn.Conv2d)):  # It stays one.
+                    self.uses.call(module, function)
         elif not (initialises or name in _ONLY_LOOK):  # Initialisers call no layer.
             self.lose(arguments, function)
         returns_self = isinstance(function, ast.Attribute) and name in _RETURN_SELF
