@@ -7,10 +7,10 @@ import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
-from itertools import accumulate
 from pathlib import Path
 
 import torch
+from machine import peak_bytes
 from torch import Tensor, nn
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
@@ -70,14 +70,6 @@ def layers_alone(pairs: list[nn.Module], inputs: list[Tensor]) -> Callable[[], N
     return run
 
 
-def peak_bytes(run: Callable[[], object]) -> int:
-    """The most that PyTorch's CPU allocator holds during a call, beyond what it held before."""
-    with torch.autograd.profiler.profile(profile_memory=True) as profile:
-        run()
-    events = [e for e in profile.kineto_results.events() if e.name() == "[memory]"]
-    return max(accumulate(e.nbytes() for e in sorted(events, key=lambda e: e.start_ns())))
-
-
 def measure(name: str, generator: Generator, seconds: float) -> str:
     before, call = generator
     after, plain = copy.deepcopy(before), copy.deepcopy(before)
@@ -102,7 +94,9 @@ def measure(name: str, generator: Generator, seconds: float) -> str:
     for key, model in {"before": before, "after": after}.items():
         pairs = [nn.Sequential(*map(model.get_submodule, chain)) for chain in chains]
         steps |= {key: partial(step, model, call), f"{key} alone": layers_alone(pairs, inputs)}
-    times = race(steps, torch.device("cpu"), seconds)
+    cpu = torch.device("cpu")
+    times = race(steps, cpu, seconds)
+    peaks = {key: (peak_bytes(steps[key], cpu) or 0) / 1e6 for key in ("before", "after", "plain")}
     cells = [
         name,
         len(chains),
@@ -110,8 +104,8 @@ def measure(name: str, generator: Generator, seconds: float) -> str:
         f"{times['before'] / times['after']:.2f}x",
         f"{times['before alone'] / times['before']:.0%}",
         f"{times['before alone'] / times['after alone']:.1f}x",
-        " -> ".join(f"{peak_bytes(steps[key]) / 1e6:.0f}" for key in ("before", "after")) + " MB",
-        f"{times['before'] / times['plain']:.2f}x, {peak_bytes(steps['plain']) / 1e6:.0f} MB",
+        f"{peaks['before']:.0f} -> {peaks['after']:.0f} MB",
+        f"{times['before'] / times['plain']:.2f}x, {peaks['plain']:.0f} MB",
     ]
     return "| " + " | ".join(map(str, cells)) + " |"
 

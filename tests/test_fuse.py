@@ -462,7 +462,7 @@ def test_without_source_only_sequentials_that_are_called_whole_are_fused(body, c
 def test_a_model_that_version_0_1_pickled_still_opens(write):
     """The stored model is this one and a `ConvTranspose2d`, after both kinds of surgery."""
     write(f"return self.a({UP} if self.flag else x) + self.main(x)", "stored_model")
-    model, x, y = torch.load(Path(__file__).with_name("surgery-0.1.pt"), weights_only=False)
+    model, x, y = torch.load(Path(__file__).parent / "stored/surgery-0.1.pt", weights_only=False)
     torch.testing.assert_close(model(x), y)
     assert upsamplings(model) == 0
 

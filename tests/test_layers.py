@@ -262,3 +262,12 @@ def test_a_wide_equalized_conv_equals_pytorchs(options, device):
         assert_near(layer(x), stock(x.double()), 2e-6)
     if device == "cpu" and modegan.build_info().cpu != "portable":
         assert len(calls.seen) == (not options)
+
+
+def test_a_penalty_skips_the_weights_first_gradient(device):
+    layer, x = modegan.ResizeConv2d(3, 4), torch.randn(2, 3, 4, 4, requires_grad=True)
+    for wanted, flags in ([x], (True, False, False)), ([layer.weight], (False, True, False)):
+        y = layer(x).sum()
+        with Calls() as calls:
+            torch.autograd.grad(y, wanted, create_graph=True)
+        assert [args[-3:] for _, args in calls.seen] == [flags]

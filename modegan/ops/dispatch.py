@@ -202,7 +202,17 @@ class _Derivative(torch.autograd.Function):
             return None, None, *pull_back(op.reference, list(grads), *args)
         if op.extra_output:
             grads = grads[0], saved[-1]
-        return None, None, *op.gradient(ctx.needs_input_grad[2:], *grads, *args)
+        needs = ctx.needs_input_grad[2:]
+        if torch.is_grad_enabled():  # A penalty asks for the input's gradient, not the weights'.
+            needs = tuple(_is_asked_for(node) for node, _ in ctx.next_functions)
+        return None, None, *op.gradient(needs, *grads, *args)
+
+
+def _is_asked_for(node: Any) -> bool:
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+    except RuntimeError:  # Raised for a leaf whose gradient autograd.grad is to return.
+        return True
 
 
 # Function.apply first prepares for torch.func, whose calls never get here.
