@@ -1,6 +1,7 @@
 """The quickstart, its data and its scores, and the benchmark's peers."""
 
 import gzip
+import platform
 import sys
 
 import numpy as np
@@ -79,3 +80,12 @@ def test_the_benchmark_runs_and_its_peers_compute_the_same(step, tmp_path, monke
     monkeypatch.setattr(run.machine, "describe", lambda *_: {"flops": 1, "bandwidth": 1})
     run.main()  # It exits if a contender disagrees.
     assert capsys.readouterr().out.count(", tiny | 1.00x (1.00x)") == 10
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads Linux's own accounts")
+def test_the_benchmark_counts_memory_at_its_peak():
+    def allocate():
+        torch.ones(50_000_000)
+        return torch.ones(10_000_000), torch.ones(20_000_000)
+
+    assert run.machine.peak_bytes(allocate, torch.device("cpu")) == pytest.approx(2e8, rel=0.1)

@@ -101,8 +101,12 @@ def test_opcheck(case, layout, path):
             return [leaf(item) for item in x]
         return x.detach().requires_grad_(x.is_floating_point()) if torch.is_tensor(x) else x
 
+    # Tracing is slow and the same for every CPU path, so one of them does it.
+    checks = ["test_schema", "test_autograd_registration", "test_faketensor"]
+    checks += ["test_aot_dispatch_dynamic"] * (path in ("portable", "kernels"))
     for op, args in dict(calls.seen).items():
-        assert set(torch.library.opcheck(op, [leaf(x) for x in args]).values()) == {"SUCCESS"}
+        results = torch.library.opcheck(op, [leaf(x) for x in args], test_utils=checks)
+        assert set(results.values()) == {"SUCCESS"}
 
 
 @each(LARGE)

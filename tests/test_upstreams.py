@@ -9,7 +9,6 @@ import re
 import sys
 from pathlib import Path
 
-import generators
 import miniatures
 import numpy as np
 import pytest
@@ -184,12 +183,3 @@ def test_cuda_is_left_alone_on_a_gpu(monkeypatch):
     with upstream.cuda_calls_on("cuda:1"):
         assert before[:2] == (torch.Tensor.cuda, torch.nn.Module.cuda)
         assert before[2:] == (torch.cuda.FloatTensor, torch.cuda.set_device)
-
-
-def test_the_benchmark_counts_memory_at_its_peak():
-    def run():
-        first = torch.empty(1000)
-        del first
-        return torch.empty(100), torch.empty(500)
-
-    assert generators.peak_bytes(run) == 4000
