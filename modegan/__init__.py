@@ -1,6 +1,6 @@
 """Losses, layers and fused kernels that find and cure mode collapse in GANs."""
 
-from modegan import functional
+from modegan import functional, metrics
 from modegan.layers.attention import SelfAttention2d
 from modegan.layers.discriminator import InstanceNoise, MinibatchStdDev
 from modegan.layers.equalized import EqualizedConv2d, EqualizedLinear, EqualizedResizeConv2d
@@ -32,6 +32,7 @@ __all__ = [
     "functional",
     "fuse",
     "gradient_penalty",
+    "metrics",
     "r1_penalty",
     "replace_transposed",
     "take_draws",

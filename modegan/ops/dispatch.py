@@ -210,7 +210,7 @@ class _Derivative(torch.autograd.Function):
 
 def _is_asked_for(node: Any) -> bool:
     try:
-        return node is not None and torch._C._will_engine_execute_node(node)  # type: ignore[attr-defined]
+        return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # Raised for a leaf whose gradient autograd.grad is to return.
         return True
 
