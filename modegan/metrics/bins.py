@@ -2,7 +2,6 @@
 
 import math
 from dataclasses import dataclass, field
-from statistics import NormalDist
 
 import numpy as np
 import torch
@@ -104,6 +103,6 @@ def ndb(
     n, m = int(a.sum()), int(b.sum())
     p, q, pooled = a.double() / n, b.double() / m, (a + b).double() / (n + m)
     z = ((q - p) / (pooled * (1 - pooled) * (1 / n + 1 / m)).sqrt()).nan_to_num(0)
-    different = int((z.abs() > NormalDist().inv_cdf(1 - significance / 2)).sum())
+    different = int((torch.erfc(z.abs() / math.sqrt(2)) < significance).sum())
     jsd = math.fsum((entr((p + q) / 2) - (entr(p) + entr(q)) / 2).tolist())
     return NDB(different, max(jsd, 0.0), bins, a, b, z, real_bins, fake_bins)

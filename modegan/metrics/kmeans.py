@@ -10,7 +10,7 @@ _MOST_STEPS = 300
 _TOLERANCE = 2e-5  # Steps end once they take less than this share off the squared error.
 
 
-def kmeans(x: Tensor, count: int, random: np.random.RandomState) -> Tensor:
+def kmeans(x: Tensor, count: int, random: "np.random.RandomState") -> Tensor:
     """Returns `count` centres for samples x, which should have a mean near zero."""
     pool = x[random.permutation(len(x))[: max(1024, 8 * count)]]
     centres = pool[_seeds(pool, count, random)]
@@ -47,7 +47,7 @@ def _scores(x: Tensor, centres: Tensor) -> Tensor:
     return torch.addmm(centres.square().sum(1, keepdim=True), centres, x.T, alpha=-2)
 
 
-def _seeds(x: Tensor, count: int, random: np.random.RandomState) -> list[int]:
+def _seeds(x: Tensor, count: int, random: "np.random.RandomState") -> list[int]:
     """Picks each seed as the best of a few, drawn by their squared distance from earlier seeds."""
     distances = (_scores(x, x) + x.square().sum(1)).clamp_min_(0).cpu().numpy()
     seeds, trials = [0], 2 + int(math.log(count))
