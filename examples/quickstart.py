@@ -2,7 +2,10 @@
 
 import torch
 from common import data, report, training
+from common.gan import GAN, Terms, logistic
+from common.loop import Loop
 from torch import Tensor, nn
+from tqdm import tqdm
 
 from modegan import (
     EqualizedConv2d,
@@ -11,9 +14,11 @@ from modegan import (
     MMMLoss,
     PixelNorm,
     build_info,
+    r1_penalty,
 )
 
 SIZE, CONDITION, NOISE = 32, 128, 16
+R1_GAMMA, R1_EVERY = 2.0, 4
 SCORED = 250  # Images of each class that are scored, at most.
 
 
@@ -35,8 +40,7 @@ class Generator(nn.Module):
             nn.Tanh(),
         )
 
-    def forward(self, labels: Tensor) -> Tensor:
-        noise = torch.randn(len(labels), NOISE, device=labels.device)
+    def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
         return self.layers(torch.cat([self.conditions[labels], noise], 1))
 
 
@@ -61,12 +65,36 @@ class Critic(nn.Module):
         return scores[:, :1] + scores.gather(1, 1 + labels[:, None])
 
 
+class Quickstart(GAN):
+    """Trained as StyleGAN is: the non-saturating loss, with R1 on every fourth step."""
+
+    noise, per_class = NOISE, 4
+    rates, betas = (0.02, 0.02), (0.0, 0.99)
+
+    def __init__(self, classes: int, channels: int, weight: float) -> None:
+        super().__init__(Generator(classes, channels), Critic(classes, channels))
+        self.mmm, self.weight = MMMLoss(), weight
+
+    def critic_loss(self, real: Tensor, fake: Tensor, labels: Tensor) -> Terms:
+        scores = self.critic(real.requires_grad_(self.step % R1_EVERY == 0), labels)
+        terms = {"critic": logistic(scores, self.critic(fake, labels))}
+        if real.requires_grad:
+            terms["r1"] = R1_EVERY * R1_GAMMA / 2 * r1_penalty(scores, real)
+        return terms
+
+    def generator_loss(self, real: Tensor, fake: Tensor, labels: Tensor, noise: Tensor) -> Terms:
+        terms = super().generator_loss(real, fake, labels, noise)
+        if self.weight:
+            terms["mmm"] = self.weight * self.mmm(fake, labels, real=real)
+        return terms
+
+
 def main() -> None:
     parser = training.argument_parser(__doc__, steps=2400, out="runs/quickstart")
     parser.add_argument("--weight", type=float, default=1.0, help="of MMMLoss (default: 1)")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
-    dataset = data.load(args.data, SIZE, least=training.PER_CLASS)
+    dataset = data.load(args.data, SIZE, least=Quickstart.per_class)
     classes, channels = len(dataset.classes), dataset.images.shape[1]
     print(f"{len(dataset.images)} images in {classes} classes; {build_info()}")
 
@@ -77,20 +105,16 @@ def main() -> None:
     real, other = ([data.to_float(dataset.images[h[side]]) for h in halves] for side in (0, 1))
     samples = {"real": other}  # Scoring one half against the other shows what is attainable.
 
-    mmm = MMMLoss()
-    runs = {
-        "without MMMLoss": None,
-        "with MMMLoss": lambda fake, labels, real: args.weight * mmm(fake, labels, real=real),
-    }
-    for title, extra_loss in runs.items():
+    for title, weight in [("without MMMLoss", 0.0), ("with MMMLoss", args.weight)]:
         torch.manual_seed(args.seed)
-        models = Generator(classes, channels), Critic(classes, channels)
-        generator = training.train(
-            *(m.to(args.device) for m in models), dataset, args.steps, title, extra_loss
-        )
-        with torch.no_grad():
-            labels = [torch.full((len(x),), c, device=args.device) for c, x in enumerate(other)]
-            samples[title] = [generator(batch).cpu() for batch in labels]
+        gan = Quickstart(classes, channels, weight)
+        for _ in tqdm(
+            Loop(gan, dataset, args.seed, args.device).run(args.steps), title, args.steps
+        ):
+            pass
+        samples[title] = [
+            x[: len(y)] for x, y in zip(gan.sample(range(classes), SCORED), other, strict=True)
+        ]
 
     modes = None if dataset.modes is None else data.to_float(dataset.modes)
     report.print_table(real, samples, modes)

@@ -37,19 +37,33 @@ def to_float(images: Tensor) -> Tensor:
     return images / 127.5 - 1
 
 
-def load(path: Path | None, size: int, least: int = 1) -> Dataset:
-    """Reads `path`, or weaves plaids. Every class must have `least` images."""
+def load(path: Path | None, size: int, least: int = 1, keep: list[int] | None = None) -> Dataset:
+    """Reads `path`, or weaves plaids. Every class must have `least` images.
+
+    `keep` has a count for each class, in order. Classes with no count are left out.
+    """
     if path is None:
-        return plaids(size)
-    if not path.is_dir():
+        dataset = plaids(size)
+    elif not path.is_dir():
         raise SystemExit(f"--data {path} is not a folder")
-    dataset = (idx_files if any(path.glob("train-images*idx3-ubyte*")) else class_folders)(
-        path, size
-    )
+    elif any(path.glob("train-images*idx3-ubyte*")):
+        dataset = idx_files(path, size)
+    else:
+        dataset = class_folders(path, size)
+    if keep:
+        dataset = first_of_each(dataset, keep)
     for name, count in zip(dataset.classes, dataset.labels.bincount().tolist(), strict=True):
         if count < least:
             raise SystemExit(f"class {name!r} has {count} images, and needs {least} or more")
     return dataset
+
+
+def first_of_each(dataset: Dataset, counts: list[int]) -> Dataset:
+    have = dataset.labels.bincount().tolist()
+    if len(counts) > len(have) or any(n > most for n, most in zip(counts, have, strict=False)):
+        raise SystemExit(f"cannot keep {counts} images of classes that have {have}")
+    chosen = torch.cat([(dataset.labels == c).nonzero()[:n, 0] for c, n in enumerate(counts)])
+    return Dataset(dataset.images[chosen], dataset.labels[chosen], dataset.classes[: len(counts)])
 
 
 def plaids(size: int, copies: int = 32) -> Dataset:

@@ -43,6 +43,12 @@ def print_table(real: list[Tensor], samples: dict[str, list[Tensor]], modes: Ten
         print(f"{title:16}{diversity(real, fake):10.2f}{coverage(real, fake, k):10.2f}{found}")
 
 
+def to_picture(image: Tensor) -> Image.Image:
+    """Takes (1 or 3, H, W) in [-1, 1]."""
+    pixels = ((image + 1) * 127.5).clamp(0, 255).round().byte().expand(3, -1, -1)
+    return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
+
+
 def save_picture(
     path: Path, panels: dict[str, list[Tensor]], rows: int = 10, columns: int = 8
 ) -> None:
@@ -53,8 +59,7 @@ def save_picture(
         tiles = F.pad(torch.stack([x[:count] for x in samples[:rows]]), (0, 2, 0, 2), value=1)
         grid = tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
         grids.append(F.pad(grid, (0, 0, 6, 6, 26, 4), value=1))
-    pixels = ((torch.cat(grids, 1) + 1) * 127.5).clamp(0, 255).round().byte().expand(-1, -1, 3)
-    picture = Image.fromarray(pixels.contiguous().numpy())
+    picture = to_picture(torch.cat(grids, 1).permute(2, 0, 1))
     for place, title in enumerate(panels):
         corner = place * grids[0].shape[1] + 6, 4
         ImageDraw.Draw(picture).text(corner, title, fill="black", font_size=15)

@@ -1,21 +1,24 @@
-"""The command line and the training loop of a conditional GAN."""
+"""The command line of a training run, which resumes from the checkpoint in its folder."""
 
 import argparse
-from collections.abc import Callable
-from itertools import chain, repeat
+import os
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch import Tensor, nn
-from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
-from tqdm import trange
+import torch.distributed as dist
+from torch import nn
+from tqdm import tqdm
 
-from common.data import Dataset, to_float
-from modegan import ClassGroupedSampler, r1_penalty
+from common import checkpoint, data
+from common.gan import GAN
+from common.loop import Loop, place
 
-BATCH_SIZE, PER_CLASS = 32, 4
-R1_GAMMA, R1_EVERY = 2.0, 4
+# These may change when a run resumes. The other options are the model's.
+RUN_OPTIONS = ("data", "steps", "out", "seed", "device", "amp", "every", "features", "scored")
 
 
 def argument_parser(description: str, steps: int, out: str) -> argparse.ArgumentParser:
@@ -37,46 +40,84 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def train(
-    generator: nn.Module,
-    critic: nn.Module,
-    data: Dataset,
-    steps: int,
-    title: str,
-    extra_loss: Callable[[Tensor, Tensor, Tensor], Tensor] | None = None,
-    learning_rate: float = 0.02,
-) -> nn.Module:
-    """Trains generator(labels) against critic(images, labels) as StyleGAN is trained.
+def main(model: type[GAN], description: str, steps: int) -> None:
+    """Trains model(classes, colours, options), whose options `model.add_options` declares."""
+    name = model.__name__
+    parser = argument_parser(description, steps, f"runs/{name.lower()}")
+    add = parser.add_argument
+    add("--amp", choices=["bfloat16", "float16"], help="mixed precision")
+    add("--every", type=positive, default=500, metavar="N", help="steps between checkpoints")
+    add("--features", default="pixels", help="for the scores, as in modegan score")
+    add("--scored", type=positive, default=200, metavar="N", help="images of each class")
+    add("--keep", type=positive, nargs="+", metavar="N", help="use so many images of each class")
+    model.add_options(parser.add_argument_group("the model"))
+    args = parser.parse_args()
+    options = {key: value for key, value in vars(args).items() if key not in RUN_OPTIONS}
 
-    The loss is the non-saturating one, with R1 on every fourth step. extra_loss(fake, labels, real)
-    is added to the generator's. Returns the generator's moving average.
-    """
-    device = next(generator.parameters()).device
-    batches = chain.from_iterable(repeat(ClassGroupedSampler(data.labels, BATCH_SIZE, PER_CLASS)))
-    average = AveragedModel(generator, multi_avg_fn=get_ema_multi_avg_fn(0.98))
-    g_optimizer, d_optimizer = (
-        torch.optim.Adam(model.parameters(), learning_rate, betas=(0.0, 0.99), fused=True)
-        for model in (generator, critic)
-    )
-    for step, batch in zip(trange(steps, desc=title), batches, strict=False):
-        real, labels = to_float(data.images[batch].to(device)), data.labels[batch].to(device)
-        fake = generator(labels)
-
-        critic.requires_grad_(True)
-        scores = critic(real.requires_grad_(step % R1_EVERY == 0), labels)
-        loss = F.softplus(-scores).mean() + F.softplus(critic(fake.detach(), labels)).mean()
-        if real.requires_grad:
-            loss = loss + R1_EVERY * R1_GAMMA / 2 * r1_penalty(scores, real)
-        descend(d_optimizer, loss)
-
-        critic.requires_grad_(False)
-        loss = F.softplus(-critic(fake, labels)).mean()
-        descend(g_optimizer, loss + extra_loss(fake, labels, real) if extra_loss else loss)
-        average.update_parameters(generator)
-    return average.module.eval()
+    least = model(1, 3, args).per_class  # Names a bad option before the images are read.
+    dataset = data.load(args.data, args.size, least, args.keep)
+    settings = {
+        "model": name,
+        "classes": dataset.classes,
+        "colours": dataset.images.shape[1],
+        "images": _checksum(dataset),
+        "seed": args.seed,
+        **options,
+    }
+    torch.manual_seed(args.seed)
+    gan = build(model, settings)
+    with _ranks(torch.device(args.device)) as device:
+        if device.type == "cuda" and place()[1] > 1:
+            gan.generator = nn.SyncBatchNorm.convert_sync_batchnorm(gan.generator)
+        loop = Loop(gan, dataset, args.seed, device, args.amp and getattr(torch, args.amp))
+        _train(loop, settings, args)
 
 
-def descend(optimizer: torch.optim.Optimizer, loss: Tensor) -> None:
-    optimizer.zero_grad()
-    loss.backward()
-    optimizer.step()
+def build(model: type[GAN], settings: dict[str, Any]) -> GAN:
+    return model(len(settings["classes"]), settings["colours"], argparse.Namespace(**settings))
+
+
+def _train(loop: Loop, settings: dict[str, Any], args: argparse.Namespace) -> None:
+    from common.monitor import Monitor  # It is slow to import, and the other examples need none.
+
+    path = args.out / "checkpoint.pt"
+    if path.exists():
+        state = checkpoint.load(path)
+        checkpoint.check_settings(path, state["settings"], settings)
+        loop.load_state_dict(state)
+    if loop.rank:
+        for _ in loop.run(args.steps):
+            pass
+        return
+    monitor = Monitor(loop, args.out, args.features, args.scored)
+    title, start = settings["model"], loop.gan.step
+    for step in tqdm(loop.run(args.steps), title, max(args.steps, start), initial=start):
+        if step % args.every == 0 or step == args.steps:
+            checkpoint.save(path, settings, loop.state_dict())
+            monitor.update()
+    if start >= args.steps:
+        print(f"{path} is already at step {start}")
+        monitor.update()
+    print(monitor.table())
+
+
+def _checksum(dataset: data.Dataset) -> str:
+    checksum = zlib.crc32(dataset.labels.contiguous().numpy())
+    for images in dataset.images.split(64):
+        checksum = zlib.crc32(images.contiguous().numpy(), checksum)
+    return f"{len(dataset.images)} with checksum {checksum:08x}"
+
+
+@contextmanager
+def _ranks(device: torch.device) -> Iterator[torch.device]:
+    """Joins the other processes that torchrun has started, and yields this one's device."""
+    launched = dist.is_available() and dist.is_torchelastic_launched()
+    if device.type == "cuda":
+        index = int(os.environ["LOCAL_RANK"]) if launched else device.index or 0
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    if launched:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    yield device
+    if launched:
+        dist.destroy_process_group()

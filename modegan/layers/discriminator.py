@@ -11,23 +11,29 @@ class MinibatchStdDev(nn.Module):
     """Appends a channel to x, (N, C, ...): the mean over features of sqrt(variance + eps).
 
     With `labels`, any integers of shape (N,), the variance is within the sample's class. Otherwise
-    it is within its group: see `functional.minibatch_stddev`.
+    it is within its group: see `functional.minibatch_stddev`. With `across_ranks`, classes and
+    groups span the batches of all ranks, in training mode.
 
     >>> MinibatchStdDev()(torch.randn(6, 8, 4, 4), torch.tensor([3, 3, 7, 7, 7, 1])).shape
     torch.Size([6, 9, 4, 4])
     """
 
-    def __init__(self, group_size: int | None = None, eps: float = 1e-8) -> None:
+    across_ranks = False  # For pickles that lack it.
+
+    def __init__(
+        self, group_size: int | None = None, eps: float = 1e-8, *, across_ranks: bool = False
+    ) -> None:
         super().__init__()
         check_group_size(group_size)
         check_eps(eps)
-        self.group_size, self.eps = group_size, eps
+        self.group_size, self.eps, self.across_ranks = group_size, eps, across_ranks
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
-        return minibatch_stddev(x, labels, self.group_size, self.eps)
+        across_ranks = self.across_ranks and self.training
+        return minibatch_stddev(x, labels, self.group_size, self.eps, across_ranks=across_ranks)
 
     def extra_repr(self) -> str:
-        return f"group_size={self.group_size}, eps={self.eps}"
+        return f"group_size={self.group_size}, eps={self.eps}, across_ranks={self.across_ranks}"
 
 
 class InstanceNoise(nn.Module):

@@ -4,8 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from modegan.ops import ranks
 from modegan.ops.pixel_norm import pixel_norm
-from modegan.ops.tensors import check_eps, check_float, checked_labels
+from modegan.ops.tensors import check_eps, check_float, checked_labels, widen
 
 
 class PixelNorm(nn.Module):
@@ -33,14 +34,35 @@ class _Standardize(nn.BatchNorm2d):
     """Renamed, because initialisers write to the weight of any class named like BatchNorm."""
 
 
+def _standardize_across_ranks(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
+    """What `SyncBatchNorm` does in training, which needs a GPU and has no second derivative."""
+    x = widen(x)
+    sums = ranks.total(torch.cat([x.sum((0, 2, 3)), x.new_full((1,), x[:, 0].numel())]))
+    count = sums[-1].detach()
+    mean = sums[:-1] / count
+    centred = x - mean[:, None, None]
+    variance = ranks.total(centred.square().sum((0, 2, 3))) / count
+    with torch.no_grad():
+        seen, means, variances = norm.num_batches_tracked, norm.running_mean, norm.running_var
+        assert seen is not None and means is not None and variances is not None
+        seen += 1
+        share = 1 / int(seen) if norm.momentum is None else norm.momentum
+        means.lerp_(mean.to(means), share)
+        variances.lerp_((variance * count / (count - 1).clamp_min(1)).to(variances), share)
+    return centred * torch.rsqrt(variance + norm.eps)[:, None, None]
+
+
 class ConditionalBatchNorm2d(nn.Module):
     """Batch norm with a weight and a bias for each class, and statistics shared by all classes.
 
-    Takes x of shape (N, num_features, H, W) and labels (N,) from 0 to num_classes - 1.
+    Takes x of shape (N, num_features, H, W) and labels (N,) from 0 to num_classes - 1. With
+    `across_ranks`, the statistics are those of all ranks' batches, as in `nn.SyncBatchNorm`.
 
     >>> ConditionalBatchNorm2d(8, 10)(torch.randn(2, 8, 4, 4), torch.tensor([9, 0])).shape
     torch.Size([2, 8, 4, 4])
     """
+
+    across_ranks = False  # For pickles that lack it.
 
     def __init__(
         self,
@@ -49,6 +71,7 @@ class ConditionalBatchNorm2d(nn.Module):
         eps: float = 1e-5,
         momentum: float | None = 0.1,
         *,
+        across_ranks: bool = False,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -56,6 +79,7 @@ class ConditionalBatchNorm2d(nn.Module):
         if num_classes < 1:
             raise ValueError(f"num_classes must be positive, got {num_classes}")
         self.num_features, self.num_classes = num_features, num_classes
+        self.across_ranks = across_ranks
         self.norm = _Standardize(num_features, eps, momentum, False, device=device, dtype=dtype)
         self.weight = nn.Parameter(
             torch.ones(num_classes, num_features, device=device, dtype=dtype)
@@ -78,7 +102,9 @@ class ConditionalBatchNorm2d(nn.Module):
         except IndexError:
             wrong = labels[(labels < 0) | (labels >= self.num_classes)][0]
             raise ValueError(f"labels must be 0 to {self.num_classes - 1}, got {wrong}") from None
-        return (self.norm(x) * weight[..., None, None]).add_(bias[..., None, None]).to(x.dtype)
+        shared = self.across_ranks and self.norm.training and ranks.several()
+        y = _standardize_across_ranks(self.norm, x) if shared else self.norm(x)
+        return (y * weight[..., None, None]).add_(bias[..., None, None]).to(x.dtype)
 
     def extra_repr(self) -> str:
-        return f"{self.num_features}, {self.num_classes}"
+        return f"{self.num_features}, {self.num_classes}, across_ranks={self.across_ranks}"

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from modegan.losses import draws
-from modegan.ops import tensors
+from modegan.ops import ranks, tensors
 from modegan.ops.mmm import Batch, mmm, shortfall
 
 Samples = Tensor | Sequence[draws.Draw]
@@ -48,7 +48,9 @@ def _printed(fake: Batch, per_condition: bool) -> Tensor:
     return -(distances / tensors.group_sizes(ids)).sum() / (ids.max() + 1)
 
 
-def _batches(name: str, samples: Samples, labels_name: str, labels: Tensor | None) -> list[Batch]:
+def _batches(
+    name: str, samples: Samples, labels_name: str, labels: Tensor | None, across_ranks: bool
+) -> list[Batch]:
     """Checks one of the input forms, and returns a batch for each scale."""
     if not isinstance(samples, (Tensor, list, tuple)):
         raise TypeError(f"{name} must be a tensor or a list of draws, got {type(samples).__name__}")
@@ -60,6 +62,10 @@ def _batches(name: str, samples: Samples, labels_name: str, labels: Tensor | Non
         labels = None
     elif labels is None:
         labels = first.new_zeros(first.shape[0], dtype=torch.int64)
+    if across_ranks and ranks.several():
+        join = ranks.Joined(first)
+        scales = [[join(x) for x in scale] for scale in scales]
+        labels = None if labels is None else join(labels)
     return [Batch(scale, labels) for scale in scales]
 
 
@@ -78,10 +84,12 @@ def _require_repeats(name: str, batch: Batch) -> None:
         raise ValueError(f"{problem}: got {batch.labels}. {advice}")
 
 
-def _real_batches(real: Samples, labels: Tensor | None, fakes: list[Batch]) -> list[Batch]:
+def _real_batches(
+    real: Samples, labels: Tensor | None, fakes: list[Batch], across_ranks: bool
+) -> list[Batch]:
     if isinstance(real, (list, tuple)) and len(fakes) > 1 and all(map(torch.is_tensor, real)):
         real = [real]  # The scales of one batch.
-    reals = _batches("real", real, "real_labels (by default, labels)", labels)
+    reals = _batches("real", real, "real_labels (by default, labels)", labels, across_ranks)
     shapes = [[tuple(b.draws[0].shape[1:]) for b in batches] for batches in (fakes, reals)]
     if shapes[0] != shapes[1]:
         raise ValueError(f"real needs the sample shapes of fakes, {shapes[0]}, got {shapes[1]}")
@@ -106,6 +114,7 @@ def mmm_loss(
     form: str = "spectral",
     reduction: str = "mean",
     eps: float = 0.01,
+    across_ranks: bool = False,
 ) -> Tensor:
     """The function behind `MMMLoss`."""
     _check_options(form, reduction, eps)
@@ -113,7 +122,7 @@ def mmm_loss(
         raise ValueError("real_labels was given without real")
     if isinstance(fakes, (list, tuple)) and all(map(torch.is_tensor, fakes)):
         draws.check_list("fakes", fakes)  # One draw would pass for one condition.
-    batches = _batches("fakes", fakes, "labels", labels)
+    batches = _batches("fakes", fakes, "labels", labels, across_ranks)
     if batches[0].draws[0].shape[0] == 0:
         return draws.empty_batch_loss([batch.draws for batch in batches], reduction)
     _require_repeats("fakes", batches[0])
@@ -123,7 +132,8 @@ def mmm_loss(
     elif real is None:
         losses = [_spectral(batch, None, eps, each) for batch in batches]
     else:
-        reals = _real_batches(real, labels if real_labels is None else real_labels, batches)
+        real_labels = labels if real_labels is None else real_labels
+        reals = _real_batches(real, real_labels, batches, across_ranks)
         losses = [_spectral(*pair, eps, each) for pair in zip(batches, reals, strict=True)]
     return draws.over_scales(losses, reduction)
 
@@ -149,6 +159,7 @@ class MMMLoss(nn.Module):
             for the collapsed ones. "mean" and "sum" are their mean and sum.
         eps: s is read as sqrt(s^2 + eps^2), which bounds the loss and its gradient. It is in units
             of real's standard deviation, or without `real` in the samples' own units.
+        across_ranks: Takes the batches of all ranks as one. Each rank must make the call.
 
     >>> real, labels = torch.randn(8, 3, 4, 4), torch.tensor([0, 0, 0, 1, 1, 1, 2, 2])
     >>> MMMLoss()(real, labels, real=real)
@@ -157,10 +168,19 @@ class MMMLoss(nn.Module):
     True
     """
 
-    def __init__(self, form: str = "spectral", reduction: str = "mean", eps: float = 0.01) -> None:
+    across_ranks = False  # For pickles that lack it.
+
+    def __init__(
+        self,
+        form: str = "spectral",
+        reduction: str = "mean",
+        eps: float = 0.01,
+        *,
+        across_ranks: bool = False,
+    ) -> None:
         super().__init__()
         _check_options(form, reduction, eps)
-        self.form, self.reduction, self.eps = form, reduction, eps
+        self.form, self.reduction, self.eps, self.across_ranks = form, reduction, eps, across_ranks
 
     def forward(
         self,
@@ -178,7 +198,9 @@ class MMMLoss(nn.Module):
             form=self.form,
             reduction=self.reduction,
             eps=self.eps,
+            across_ranks=self.across_ranks,
         )
 
     def extra_repr(self) -> str:
-        return f"form={self.form!r}, reduction={self.reduction!r}, eps={self.eps}"
+        options = f"form={self.form!r}, reduction={self.reduction!r}, eps={self.eps}"
+        return f"{options}, across_ranks={self.across_ranks}"

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from modegan.ops import tensors
+from modegan.ops import ranks, tensors
 from modegan.ops.second_order import twice_differentiable
 
 
@@ -34,13 +34,19 @@ def check_group_size(group_size: int | None) -> None:
 
 
 def minibatch_stddev(
-    x: Tensor, labels: Tensor | None = None, group_size: int | None = None, eps: float = 1e-8
+    x: Tensor,
+    labels: Tensor | None = None,
+    group_size: int | None = None,
+    eps: float = 1e-8,
+    *,
+    across_ranks: bool = False,
 ) -> Tensor:
     """Appends a channel to x, (N, C, ...): the mean over features of sqrt(variance + eps).
 
     The variance is the biased one, within the sample's class if there are `labels` (N,), and
     otherwise within its group. Groups are runs of `group_size` consecutive samples, and the last
     run also takes the remainder: 10 samples in fours are 4 and 6. None makes the batch one group.
+    With `across_ranks`, the batch is that of all ranks, each of which must make the call.
 
     >>> minibatch_stddev(torch.tensor([[0.0], [5.0], [2.0]]), torch.tensor([7, -1, 7]))[:, 1]
     tensor([1.0000e+00, 1.0000e-04, 1.0000e+00])
@@ -52,4 +58,8 @@ def minibatch_stddev(
         raise ValueError(f"x needs at least one channel, got shape {tuple(x.shape)}")
     if labels is not None:
         labels = tensors.checked_labels("labels", labels, x)
-    return _op(x, labels, group_size or 0, float(eps), tensors.is_channels_last(x))
+    options = group_size or 0, float(eps), tensors.is_channels_last(x)
+    if across_ranks and ranks.several():
+        join = ranks.Joined(x)
+        return _op(join(x), None if labels is None else join(labels), *options)[join.own]
+    return _op(x, labels, *options)
