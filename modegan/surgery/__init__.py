@@ -1,1 +1,1 @@
-"""Changes to models that already exist: `fuse` and `replace_transposed`."""
+"""Changes to models that already exist. Start at `fuse.py`, or at `transposed.py`."""

@@ -7,13 +7,15 @@ from typing import Any
 
 from torch import nn
 
+from modegan.layers.normalization import PixelNorm
 from modegan.surgery import operations
-from modegan.surgery.flow import Call, Step, as_resize
 from modegan.surgery.modules import intercepted
+from modegan.surgery.reading.flow import as_resize
+from modegan.surgery.reading.source import names_in, quote, source_of, unwrapped
+from modegan.surgery.reading.uses import UNREADABLE, Uses
+from modegan.surgery.reading.values import RETURNED, Call, Step
 from modegan.surgery.report import Entry, Report
 from modegan.surgery.rewrite import untouched_methods
-from modegan.surgery.source import names_in, quote, source_of, unwrapped
-from modegan.surgery.uses import UNREADABLE, Uses
 
 _RESIZERS = {"interpolate", "upsample", "upsample_nearest", "upsample_bilinear"}
 
@@ -29,6 +31,27 @@ class Listing:
         }
         self.entries: dict[Call, Entry] = {}  # By the call that comes first in a pair.
         self.idle: set[Call] = set()  # Calls on branches that the model's settings rule out.
+
+    def is_fused(self, step: Step) -> bool:
+        return step.call in self.entries and self.entries[step.call].status == "fused"
+
+    def fused(self, chain: list[Step], layer: nn.Module) -> None:
+        if isinstance(layer, PixelNorm):
+            detail = f"PixelNorm with negative_slope={layer.negative_slope}"
+        else:
+            padding = "" if layer.padding_mode == "zeros" else f", {layer.padding_mode} padding"
+            detail = f"{layer.mode} x{layer.scale_factor}{padding}"
+        self._enter(chain, "fused", detail)
+
+    def skipped(self, chain: list[Step], reason: str, owner: nn.Module) -> None:
+        """The innermost reason is the most exact, once the tensor's fate is in sight."""
+        earlier = self.entries.get(chain[0].call)
+        if not earlier or earlier.detail.endswith(RETURNED) or chain[0].call.caller is owner:
+            self._enter(chain, "skipped", reason)
+
+    def _enter(self, chain: list[Step], status: str, detail: str) -> None:
+        layers = tuple(self.name(step.call) for step in chain)
+        self.entries[chain[0].call] = Entry(layers, status, detail)
 
     def report(self) -> Report:
         # A pair that was skipped within its block may have been fused from outside.
@@ -55,7 +78,7 @@ class Listing:
             return
         for name, value in vars(module).items():
             if (
-                operations.of_function(value.func) is operations.Resize
+                operations.is_resize(value.func)
                 if isinstance(value, partial)
                 else any(_RESIZERS & names_in(function) for function in unwrapped(value))
             ):

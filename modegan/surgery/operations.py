@@ -1,7 +1,5 @@
 """The operations that `fuse` can move into the next layer, and the layers that take them."""
 
-import inspect
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +11,7 @@ from modegan.layers.equalized import EqualizedConv2d, EqualizedResizeConv2d
 from modegan.layers.normalization import PixelNorm
 from modegan.surgery.layers import ConvResize2d
 from modegan.surgery.modules import foreign, kind, runs_as
+from modegan.surgery.report import Skip
 
 UNKNOWN: Any = object()  # An argument that is only known when the model runs.
 _PADDINGS: dict[type[nn.Module], str] = {
@@ -23,12 +22,10 @@ _PADDINGS: dict[type[nn.Module], str] = {
 }
 
 
-class Skip(Exception):
-    """Carries the reason why a layer is left alone."""
-
-
 @dataclass(frozen=True)
 class Resize:
+    """The arguments of `F.interpolate`, in their order."""
+
     size: Any = None
     scale_factor: Any = None
     mode: Any = "nearest"
@@ -59,6 +56,8 @@ class Resize:
 
 @dataclass(frozen=True)
 class Leaky:
+    """The arguments of `F.leaky_relu`, in their order."""
+
     negative_slope: Any = 0.01
     inplace: Any = False
 
@@ -70,11 +69,18 @@ def of_module(module: nn.Module) -> Resize | Leaky | None:
     return Leaky(module.negative_slope, module.inplace) if runs_as(module, nn.LeakyReLU) else None
 
 
-def of_function(function: object) -> Callable[..., Resize | Leaky] | None:
-    """Returns what makes the operation from a call's arguments, the first one left out."""
-    if inspect.isfunction(function) and function in (F.interpolate, getattr(F, "upsample", None)):
-        return Resize
-    return Leaky if function is F.leaky_relu else None
+def is_resize(function: object) -> bool:
+    return function is F.interpolate or function is getattr(F, "upsample", F.interpolate)
+
+
+def of_call(function: object, args: list[Any], kwargs: dict[str, Any]) -> Resize | Leaky | None:
+    """The arguments are those after the tensor."""
+    try:
+        if is_resize(function):
+            return Resize(*args, **kwargs)
+        return Leaky(*args, **kwargs) if function is F.leaky_relu else None
+    except TypeError:
+        return None
 
 
 def padding_mode(module: nn.Module | None) -> str | None:

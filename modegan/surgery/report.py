@@ -3,6 +3,10 @@
 from dataclasses import dataclass
 
 
+class Skip(Exception):
+    """Carries the reason why a layer is left alone."""
+
+
 @dataclass(frozen=True)
 class Entry:
     """`status` is "fused", "replaced" or "skipped". `detail` says into what, or why not."""

@@ -15,7 +15,15 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
-from modegan.surgery.source import PLANS, Source, counterpart, definition, methods, source_of
+from modegan.layers.normalization import PixelNorm
+from modegan.surgery.reading.source import (
+    PLANS,
+    Source,
+    counterpart,
+    definition,
+    methods,
+    source_of,
+)
 
 Position = tuple[int, int, int, int]
 
@@ -29,32 +37,32 @@ class Plan(NamedTuple):
     takers: tuple[tuple[str, str, Any, Any], ...]
 
 
-def digest(source: Source) -> str:
+def _digest(source: Source) -> str:
     lines = source.text.split("\n")[source.node.lineno - 1 : source.node.end_lineno]
     return hashlib.sha256("\n".join(lines).encode()).hexdigest()
 
 
-def position(call: ast.Call, method: ast.FunctionDef) -> Position:
+def _position(call: ast.Call, method: ast.FunctionDef) -> Position:
     first, last = call.lineno - method.lineno, (call.end_lineno or 0) - method.lineno
     return first, call.col_offset, last, call.end_col_offset or 0
 
 
-def plans_of(module: nn.Module) -> tuple[Plan, ...]:
+def _plans_of(module: nn.Module) -> tuple[Plan, ...]:
     return vars(type(module)).get(PLANS, ())
 
 
-def first_class(module: nn.Module) -> Any:
-    return type(module).__bases__[0] if plans_of(module) else type(module)
+def _first_class(module: nn.Module) -> Any:
+    return type(module).__bases__[0] if _plans_of(module) else type(module)
 
 
 def untouched_methods(module: nn.Module) -> list[FunctionType]:
-    done = {plan.method for plan in plans_of(module)}
+    done = {plan.method for plan in _plans_of(module)}
     return [function for name, function in methods(type(module)) if name not in done]
 
 
 def obstacle(module: nn.Module, source: Source) -> str | None:
     """Says why this method of the module cannot be rewritten."""
-    cls, name = first_class(module), source.node.name
+    cls, name = _first_class(module), source.node.name
     if getattr(cls, name, None) is not source.function or name in vars(module):
         return f"{name} is decorated or overridden"
     if any(
@@ -69,9 +77,25 @@ def obstacle(module: nn.Module, source: Source) -> str | None:
     return None
 
 
-def apply(module: nn.Module, plans: Iterable[Plan]) -> None:
-    """Gives the module these plans in place of any that it has."""
-    module.__class__ = _subclass(first_class(module), tuple(plans))
+def drop_calls(
+    module: nn.Module, source: Source, takers: dict[Any, nn.Module], guards: list[str]
+) -> None:
+    """Takes calls out of a method. `takers` maps each to the layer that now does its work."""
+    paths = {layer: path for path, layer in module.named_modules()}
+    settings = [
+        (paths[layer], "negative_slope", layer.negative_slope, None)
+        if isinstance(layer, PixelNorm)
+        else (paths[layer], "scale_factor", layer.scale_factor, 1)
+        for layer in takers.values()
+    ]
+    calls = tuple(_position(call, source.node) for call in takers)
+    distinct = tuple(dict.fromkeys(guards))
+    plan = Plan(source.node.name, _digest(source), calls, distinct, tuple(settings))
+    _set_plans(module, [*_plans_of(module), plan])
+
+
+def _set_plans(module: nn.Module, plans: Iterable[Plan]) -> None:
+    module.__class__ = _subclass(_first_class(module), tuple(plans))
 
 
 def restore(cls: Any, plans: tuple[tuple[Any, ...], ...]) -> nn.Module:
@@ -118,12 +142,12 @@ def _at(module: Any, path: str) -> nn.Module | None:
 
 def _undo(module: nn.Module, plan: Plan) -> None:
     # A method that was bound before an earlier undo still leads here.
-    if plan not in plans_of(module):
+    if plan not in _plans_of(module):
         return
     for path, name, value, neutral in plan.takers:
         if getattr(layer := _at(module, path), name, None) == value:
             setattr(layer, name, neutral)
-    apply(module, (other for other in plans_of(module) if other != plan))
+    _set_plans(module, (other for other in _plans_of(module) if other != plan))
     warnings.warn(
         f"{type(module).__name__}.{plan.method} runs unfused from now on: its code, its layers or "
         f"the settings that modegan.fuse relied on have changed ({'; '.join(plan.guards)}).",
@@ -134,7 +158,7 @@ def _undo(module: nn.Module, plan: Plan) -> None:
 def _shortened(function: object, plan: Plan) -> FunctionType | None:
     """The function without the calls. It returns NotImplemented at once if a guard fails."""
     source = source_of(function) if isinstance(function, FunctionType) else None
-    if source is None or digest(source) != plan.digest:
+    if source is None or _digest(source) != plan.digest:
         return None
     # Compiled within its file, it keeps its line numbers, its closure and its private names.
     old, tree = source.function, ast.parse(source.text)
@@ -143,7 +167,7 @@ def _shortened(function: object, plan: Plan) -> FunctionType | None:
     class Drop(ast.NodeTransformer):
         def visit_Call(self, call: ast.Call) -> ast.AST:
             self.generic_visit(call)
-            return call.args[0] if position(call, method) in plan.calls else call
+            return call.args[0] if _position(call, method) in plan.calls else call
 
     Drop().visit(method)
     if plan.guards:

@@ -16,8 +16,7 @@ from torch.nn.utils.weight_norm import WeightNorm
 from modegan.ops.resize_conv import check_resize
 from modegan.surgery.layers import ConvUpsample2d
 from modegan.surgery.modules import check_model, foreign, swap_everywhere
-from modegan.surgery.operations import Skip
-from modegan.surgery.report import Entry, Report
+from modegan.surgery.report import Entry, Report, Skip
 
 
 def replace_transposed(
@@ -117,14 +116,13 @@ def _axis(
     shift = int(margin / 2)
     taps = kernel_size or max(reach - stride + 1, 3) | 1
     centre = reach + taps + padding  # Far enough from the border for anything that is drawn.
-    pixel = torch.eye(2 * centre + 1, dtype=torch.float64, device="cpu")[centre]
+    eye = partial(torch.eye, dtype=torch.float64, device="cpu")
+    pixel = eye(2 * centre + 1)[centre]
     linear = "linear" if mode == "bilinear" else mode
     spread = F.interpolate(pixel[None, None], scale_factor=stride, mode=linear)[0, 0]
     basis = torch.stack([spread.roll(shift + taps // 2 - tap) for tap in range(taps)], 1)
     first = centre * stride - padding
-    place = torch.eye(len(spread), dtype=torch.float64, device="cpu")[
-        :, first : first + reach : dilation
-    ]
+    place = eye(len(spread))[:, first : first + reach : dilation]
     drawn = basis.any(1) | place.any(1)
     return (stride, margin, old.output_padding[axis], shift), basis[drawn], place[drawn]
 
@@ -145,9 +143,8 @@ def _weight_and_norm(old: Any) -> tuple[Tensor, Callable[[nn.Module], object]]:
             return chains["weight"].original, norm
         # One norm for each output channel, or with dim=-1 one in all.
         case [("weight", WeightNorm(dim=dim) as hook)]:
-            return hook.compute_weight(old), partial(
-                WeightNorm.apply, name="weight", dim=min(dim, 0)
-            )
+            norm = partial(WeightNorm.apply, name="weight", dim=min(dim, 0))
+            return hook.compute_weight(old), norm
         case [("weight", parametrizations._WeightNorm(dim=dim))]:
             return old.weight, partial(parametrizations.weight_norm, dim=min(dim, 0))
     raise Skip("it has a parametrization other than spectral or weight norm")

@@ -1,127 +1,45 @@
-"""Every place in a model's own code that can reach each of its modules.
+"""Finds the modules that each expression of one method may stand for, on any path.
 
-This errs towards too many places: an extra one only keeps a layer from being fused.
+The order of statements plays no part: a variable stands for all that is ever assigned to it.
 """
 
 import ast
-import dis
-import sys
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatch
-from functools import partial
-from types import FunctionType, MethodType
+from typing import TYPE_CHECKING
 
 from torch import nn
 
-from modegan.surgery.modules import child_named, runs_as
-from modegan.surgery.source import Source, methods, names_in, nested, source_of, unwrapped
+from modegan.surgery.modules import child_named
+from modegan.surgery.reading.source import Source, names_in, unwrapped, walk
 
-# A module, inside that many Python collections.
-References = set[tuple[nn.Module, int]]
+if TYPE_CHECKING:
+    from modegan.surgery.reading.uses import Uses
 
-UNREADABLE = "code whose source is not available"
-_CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
+References = set[tuple[nn.Module, int]]  # A module, inside that many Python collections.
+
+CONTAINERS = (nn.Sequential, nn.ModuleList, nn.ModuleDict)
 # How many collections each of these puts around the members of its argument.
 _WRAPPERS = dict.fromkeys(("list", "tuple", "reversed", "iter", "children", "values"), 1)
 _WRAPPERS |= dict.fromkeys(("zip", "enumerate", "named_children", "items"), 2)
 _DESCENDANTS = {"get_submodule": 0, "modules": 1, "named_modules": 2}
-_WALKS = {*_DESCENDANTS, "_modules", "children", "named_children", "getattr"}
+WALKS = {*_DESCENDANTS, "_modules", "children", "named_children", "getattr"}
 _ONLY_LOOK = ("isinstance", "hasattr", "len", "type", "id", "print", "super")
 _RETURN_SELF = ("to", "cpu", "cuda", "float", "half", "train", "eval", "requires_grad_")
 _UNCHANGED = ("weight", "bias", "in_channels", "out_channels", "kernel_size", "groups", "training")
 
 
-class Uses:
-    """`sites[module]` holds syntax nodes, Sequentials that run it, and descriptions."""
+class Reader:
+    """Tells `uses` where a method of `owner` calls a module, or loses sight of one."""
 
-    def __init__(self, model: nn.Module) -> None:
-        self.sites: defaultdict[nn.Module, set[object]] = defaultdict(set)
-        self.slots = Counter(child for m in model.modules() for child in m._modules.values())
-        self.assigned: set[tuple[nn.Module, str]] = set()  # Attributes that methods set.
-        self.bypassed: set[tuple[nn.Module, str]] = set()  # Methods called past their class.
-        self.replaced: set[nn.Module] = set()  # Layers that a forward pass puts others in for.
-        self._read: set[tuple[nn.Module, FunctionType, bool]] = set()
-        self.call(model, "the model's caller")
-        for module in model.modules():
-            if isinstance(module, nn.Sequential) and not runs_as(module, nn.Sequential):
-                for child in module.children():
-                    self.call(child, "an overridden forward")
-            for name, value in vars(module).items():
-                if name != "_modules":
-                    self._attribute(module, value, f"the attribute {name!r}")
-            own = methods(type(module))
-            reached = ["forward"]
-            for name in reached:
-                reached += {n for m, f in own if m == name for n in names_in(f)}.difference(reached)
-            for name, function in own:
-                self.method(module, function, name in reached)
-
-    def call(self, module: nn.Module, site: object) -> None:
-        self.sites[module].add(site)
-        if isinstance(module, nn.Sequential):
-            for child in module.children():
-                self.call(child, module)
-
-    def lose(self, module: nn.Module, site: object) -> None:
-        """The module goes to code that is not followed, which may call any part of it."""
-        for part in module.modules():
-            self.sites[part].add(site)
-
-    def _attribute(self, owner: nn.Module, value: object, site: str, depth: int = 3) -> None:
-        inner: Iterable[object] = ()
-        if isinstance(value, nn.Module):
-            self.lose(value, site)
-        elif isinstance(value, MethodType) and isinstance(value.__self__, nn.Module):
-            self.bypassed.add((value.__self__, value.__name__))
-            self.call(value.__self__, site)
-        elif isinstance(value, FunctionType):
-            for function in unwrapped(value):
-                self._unreadable(owner, function)
-        elif isinstance(value, partial):
-            inner = value.func, *value.args, *value.keywords.values()
-        elif isinstance(value, (list, tuple, set, dict)):
-            inner = value.values() if isinstance(value, dict) else value
-        for item in inner if depth else ():
-            self._attribute(owner, item, site, depth - 1)
-
-    def method(self, owner: nn.Module, function: FunctionType, in_forward: bool) -> None:
-        """Reads a function whose first argument is `owner`."""
-        if (owner, function, in_forward) in self._read:
-            return
-        self._read.add((owner, function, in_forward))
-        for code in nested(function.__code__):
-            stores = [op for op in dis.get_instructions(code) if op.opname == "STORE_ATTR"]
-            self.assigned.update((owner, op.argval) for op in stores)
-        if (source := source_of(function)) is None:
-            self._unreadable(owner, function)
-        elif source.parameters:
-            _Reader(self, owner, source, in_forward).read()
-
-    def _unreadable(self, owner: nn.Module, function: FunctionType) -> None:
-        """Bytecode still tells a plain call of a child from any other mention of it."""
-        for code in nested(function.__code__):
-            if isinstance(owner, _CONTAINERS) or _WALKS.intersection(code.co_names):
-                for module in owner.children():
-                    self.lose(module, UNREADABLE)
-            for op in dis.get_instructions(code):
-                loads = op.opname in ("LOAD_ATTR", "LOAD_METHOD")
-                if loads and (child := child_named(owner, op.argval)) is not None:
-                    flagged = sys.version_info >= (3, 12) and (op.arg or 0) % 2
-                    called = op.opname == "LOAD_METHOD" or flagged
-                    (self.call if called else self.lose)(child, UNREADABLE)
-
-
-class _Reader:
-    """Finds the modules that each expression of one method may stand for, on any path."""
-
-    def __init__(self, uses: Uses, owner: nn.Module, source: Source, in_forward: bool) -> None:
+    def __init__(self, uses: "Uses", owner: nn.Module, source: Source, in_forward: bool) -> None:
         self.uses, self.owner, self.source, self.in_forward = uses, owner, source, in_forward
         # A walk over all modules, apart from forward, is upkeep: initialising, moving, saving.
-        self.upkeep = not in_forward and not _WALKS.isdisjoint(names_in(source.function))
+        self.upkeep = not in_forward and not WALKS.isdisjoint(names_in(source.function))
         self.names: defaultdict[str, References] = defaultdict(set)
         self.names[source.parameters[0]] = {(owner, 0)}
-        inner = (node for statement in source.node.body for node in ast.walk(statement))
+        inner = walk(source.node.body)
         self.functions = {node.name: node for node in inner if isinstance(node, ast.FunctionDef)}
 
     def read(self) -> None:
@@ -174,7 +92,7 @@ class _Reader:
 
     def lose(self, references: References, site: ast.AST) -> None:
         for module, _ in () if self.upkeep else references:
-            if module is not self.owner or isinstance(module, _CONTAINERS):
+            if module is not self.owner or isinstance(module, CONTAINERS):
                 self.uses.lose(module, site)
 
     def bind(self, target: ast.expr, references: References) -> None:
@@ -223,35 +141,12 @@ class _Reader:
     def call(self, node: ast.Call, initialises: bool = False) -> References:
         function, name = node.func, ast.unparse(node.func).rpartition(".")[2]
         arguments = self.union([*node.args, *(keyword.value for keyword in node.keywords)])
+        if (result := self.known_call(node, name, arguments)) is not None:
+            return result
         if isinstance(function, ast.Attribute):
-            if name in _WRAPPERS and not arguments:
-                return _wrapped(_members(self.visit(function.value)), _WRAPPERS[name])
-            if name in _DESCENDANTS:
-                roots = self.visit(function.value)
-                return {(m, _DESCENDANTS[name]) for root, _ in roots for m in root.modules()}
             past = ast.unparse(function.value).startswith("super(") or (self.owner, 0) in arguments
             if past and name != self.source.node.name:
                 self.uses.bypassed.add((self.owner, name))
-        elif name == "setattr" and len(node.args) == 3:
-            for module, _ in self.visit(node.args[0]) - {(self.owner, 0)}:
-                self.uses.call(module, node)
-            self.lose(self.visit(node.args[2]), node)
-            return set()
-        elif name in self.functions:  # Its body is read as a part of this method.
-            parameters = [p for p in ast.walk(self.functions[name].args) if isinstance(p, ast.arg)]
-            in_order = len(node.args) == len(parameters) == len(self.functions[name].args.args)
-            for index, parameter in enumerate(parameters):
-                self.names[parameter.arg] |= self.visit(node.args[index]) if in_order else arguments
-            return set()
-        elif name in _WRAPPERS:
-            return _wrapped(_members(arguments), _WRAPPERS[name])
-        elif name == "getattr" and len(node.args) > 1:
-            owners, attribute = self.visit(node.args[0]), node.args[1]
-            if isinstance(attribute, ast.Constant):
-                return self.attribute(owners, str(attribute.value), node) | self.union(
-                    node.args[2:]
-                )
-            return _members(owners) | self.union(node.args[2:])
         elif node.args and (self.owner, 0) in self.visit(node.args[0]):
             for helper in unwrapped(self.source.function.__globals__.get(name)):
                 self.uses.method(self.owner, helper, self.in_forward)
@@ -265,13 +160,42 @@ class _Reader:
                     self.uses.call(module, function)
         elif not (initialises or name in _ONLY_LOOK):  # Initialisers call no layer.
             self.lose(arguments, function)
-        returns_self = isinstance(function, ast.Attribute) and name in _RETURN_SELF
-        return self.visit(function.value) if returns_self else set()  # type: ignore[attr-defined]
+        if isinstance(function, ast.Attribute) and name in _RETURN_SELF:
+            return self.visit(function.value)
+        return set()
+
+    def known_call(self, node: ast.Call, name: str, arguments: References) -> References | None:
+        """The result of a call that only passes modules on. None for any other call."""
+        match node.func, node.args:
+            case ast.Attribute(value=receiver), _ if name in _WRAPPERS and not arguments:
+                return _wrapped(_members(self.visit(receiver)), _WRAPPERS[name])
+            case ast.Attribute(value=receiver), _ if name in _DESCENDANTS:
+                roots = self.visit(receiver)
+                return {(m, _DESCENDANTS[name]) for root, _ in roots for m in root.modules()}
+            case ast.Name(id="setattr"), [holder, _, value]:
+                for module, _ in self.visit(holder) - {(self.owner, 0)}:
+                    self.uses.call(module, node)
+                self.lose(self.visit(value), node)
+                return set()
+            case ast.Name(), args if name in self.functions:  # Its body is read with the method's.
+                signature = self.functions[name].args
+                parameters = [p.arg for p in ast.walk(signature) if isinstance(p, ast.arg)]
+                in_order = len(args) == len(parameters) == len(signature.args)
+                for index, parameter in enumerate(parameters):
+                    self.names[parameter] |= self.visit(args[index]) if in_order else arguments
+                return set()
+            case ast.Name(), _ if name in _WRAPPERS:
+                return _wrapped(_members(arguments), _WRAPPERS[name])
+            case ast.Name(id="getattr"), [holder, ast.Constant(value=key), *default]:
+                return self.attribute(self.visit(holder), str(key), node) | self.union(default)
+            case ast.Name(id="getattr"), [holder, _, *default]:
+                return _members(self.visit(holder)) | self.union(default)
+        return None
 
 
 def child_at(container: nn.Module, index: ast.expr) -> tuple[str, nn.Module] | None:
     """The name and the module that a constant index picks out."""
-    if type(container) not in _CONTAINERS:
+    if type(container) not in CONTAINERS:
         return None
     try:
         key = ast.literal_eval(index)

@@ -2,25 +2,13 @@
 
 import ast
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 from types import FunctionType
 from typing import Any
 
 from torch import nn
 
 from modegan.surgery.modules import HOOKS
-
-Slot = tuple[nn.Module, str]
-
-
-@dataclass(frozen=True)
-class Known:
-    """An object that can be looked up now, and the expression that gives it inside the method."""
-
-    value: Any
-    text: str | None
-    constant: bool = False
-    slot: Slot | None = None
+from modegan.surgery.reading.values import Known, Value
 
 
 def is_literal(value: object) -> bool:
@@ -30,7 +18,7 @@ def is_literal(value: object) -> bool:
     return finite or value is None or type(value) in (bool, int, str)
 
 
-def testable(value: object) -> Known | None:
+def testable(value: Value) -> Known | None:
     """Passes what a guard can look at again, and look at without any effect."""
     if not isinstance(value, Known) or value.text is None:
         return None
@@ -38,9 +26,11 @@ def testable(value: object) -> Known | None:
     return value if simple else None
 
 
-def combined(node: ast.expr, parts: list[Known]) -> Known | None:
+def combined(node: ast.expr, operands: list[Value]) -> Known | None:
     """Works out a comparison, a logical expression or a tuple, from its operands."""
-    if not isinstance(node, (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple)):
+    parts = [part for part in map(testable, operands) if part]
+    simple = isinstance(node, (ast.Compare, ast.BoolOp, ast.UnaryOp, ast.Tuple))
+    if not simple or len(parts) < len(operands):
         return None
 
     def spelled(words: Iterable[str]) -> str:

@@ -3,7 +3,7 @@
 import ast
 import dis
 import linecache
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -131,6 +131,10 @@ def _meaning(code: CodeType, ignored: set[int]) -> list[object]:
             argument = code.co_consts[op.arg]
         meaning.append((op.opname.replace("LOAD_METHOD", "LOAD_ATTR"), argument))
     return meaning
+
+
+def walk(nodes: Iterable[ast.AST]) -> Iterator[ast.AST]:
+    return (inner for node in nodes for inner in ast.walk(node))
 
 
 def quote(node: ast.AST) -> str:
