@@ -91,6 +91,12 @@ from modegan import PixelNorm
 def helper(module, x):
     return module.a(x)
 
+def initial(layer, x, outputs):
+    outputs.append(layer(x))
+
+class Tools:
+    run = staticmethod(helper)
+
 class Model(nn.Module):
     def __init__(self):
         super().__init__()

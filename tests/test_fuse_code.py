@@ -1,5 +1,6 @@
 """Which pairs `fuse` can prove from a model's own code."""
 
+import copy
 import functools
 
 import pytest
@@ -30,6 +31,8 @@ FUSED_FORWARDS = [
     ("return checkpoint(self.main, x, use_reentrant=False)", 1),
     ("def visit(m):\n    for c in m.children(): visit(c)\nvisit(self)\nreturn self.main(x)", 1),
     ("for m in self.modules():\n    if hasattr(m, 'no'): m.no()\nreturn self.main(x)", 1),
+    ("y = self.main(x)\nside = x.shape[2]\nside *= 2\nreturn y.view(2, 2, side, -1)", 1),
+    ("return helper(self, self.main(x))", 1),
     ("return self.norm(self.act(x))", 1),
     ("return self.act(self.norm(self.act(x)))", 1),
     ("return self.norm(self.act_(self.a(x)))", 1),
@@ -44,6 +47,14 @@ SKIPPED_FORWARDS = [
     (f"self.kept = u = {UP}\nreturn self.a(u), self.kept", "goes into"),
     (f"return self.a({UP}), self.a(x)", "a is shared"),
     (f"return self.a({UP}), helper(self, x)", "a is shared"),
+    (f"return self.a({UP}), helper(x=x, module=self)", "a is shared"),
+    (f"return self.a({UP}), Tools.run(self, x)", "a is shared"),
+    (f"return self.a({UP}), checkpoint(helper, self, x, use_reentrant=False)", "a is shared"),
+    (f"return self.a({UP}), {{0: self}}[0].a(x)", "a is shared"),
+    (f"return self.a({UP}), self.double().a(x)", "a is shared"),
+    (f"return self.a({UP}), self.__dict__['_modules']['a'](x)", "a is shared"),
+    (f"ys = []\ninitial(self.a, x, ys)\nreturn self.a({UP}), *ys", "a is shared"),
+    ("setattr(self, 'scale', 3)\nreturn self.a(F.interpolate(x, None, self.scale))", "setattr"),
     (f"return self.a({UP}), getattr(self, 'ab'[0])(x)", "a is shared"),
     (f"return self.a({UP}), *[m(x) for m in (self.a, self.b)]", "a is shared"),
     ("def run(m):\n    return m(x + 1)\nreturn self.a(self.up(x + 1)), run(self.a)", "a is shared"),
@@ -56,10 +67,17 @@ SKIPPED_FORWARDS = [
     (f"if x.sum() > 0:\n    x = {UP}\nreturn self.a(x)", "x.sum() > 0"),
     ("global k\nk = len(x)\nreturn self.a(F.interpolate(x, None, k))", "only known when it runs"),
     ("return self.a(F.interpolate(x, (8, 6)))", "size"),
+    ("return self.a(F.interpolate(x, None, 2, 'bilinear').float().double())", "cast"),
+    ("x = self.pad(self.up(x))\nreturn self.bare(x) if self.flag else x", "a branch lies between"),
     ("return self.a(F.interpolate(x, scale_factor=len(x)))", "only known when it runs"),
     (f"u = {UP}\nx.mul_(2)\nreturn self.a(u)", "written to"),
     (f"v = x[:1]\nu = {UP}\nv += 1\nreturn self.a(u)", "written to"),
     ("return self.main(x), self.act_(x)", "written to"),
+    ("return self.main(x), F.relu(x, True)", "written to"),
+    ("return self.main(x), x.data.mul_(2)", "written to"),
+    ("return self.main(x), x.view(-1).mul_(2)", "written to"),
+    ("y = self.main(x)\nv = x[:1]\nv += 1\nreturn y", "written to"),
+    ("y = self.main(x)\nx[0][0] = 1\nreturn y", "written to"),
     (f"f = lambda: u\nu = {UP}\nreturn self.a(u), f()", "goes into"),
     (f"u = {UP}\ntry:\n    return self.a(u)\nfinally:\n    pass", "goes into `try:`"),
     (f"try:\n    return self.a({UP})\nfinally:\n    pass", "cannot be followed"),
@@ -122,9 +140,63 @@ class Probed(Managed):
         return [x := layer(x) for layer in self.blocks[1].children()]
 
 
-@pytest.mark.parametrize("cls, count", [(Managed, 2), (Probed, 1)])
+def logged(method):
+    def wrapper(self, x):
+        return method(self, x)
+
+    return wrapper
+
+
+class Derived(Managed):
+    def to(self, *args):
+        nn.Module.to(self, *args)
+        return self
+
+    @property
+    def device(self):
+        return copy.copy(self).blocks[0].conv.weight.device
+
+    @logged
+    def forward(self, x):
+        return Managed.forward(self, x.to(x.device))
+
+
+@pytest.mark.parametrize("cls, count", [(Managed, 2), (Probed, 1), (Derived, 2)])
 def test_other_methods_count_when_they_call_a_layer(cls, count):
     assert len(checked_fuse(cls())[0].changed) == count
+
+
+class Decorated(Block):
+    forward = torch.enable_grad()(Block.forward)
+
+
+class OwnCopy(Block):
+    def __copy__(self):
+        return self
+
+
+class Registered(Block):
+    def __init_subclass__(cls):
+        raise AssertionError("fuse has made a subclass")
+
+
+class Bypassed(Block):
+    def twice(self, x):
+        return Block.forward(self, Block.forward(self, x))
+
+
+@pytest.mark.parametrize(
+    "cls, reason",
+    [
+        (Decorated, "is decorated"),
+        (OwnCopy, "in its own way"),
+        (Registered, "takes note of its subclasses"),
+        (Bypassed, "past its class"),
+    ],
+)
+def test_methods_that_cannot_be_rewritten(cls, reason):
+    report, _ = checked_fuse(cls())
+    assert not report.changed and reason in str(report)
 
 
 def test_a_file_that_was_edited_after_its_import_is_not_believed(tmp_path):

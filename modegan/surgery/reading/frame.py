@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from modegan.surgery.reading.flow import Flow
 
 _CASTS = ("to", "contiguous", "float", "half", "bfloat16", "double", "type")
+_VIEWS = {"data", "detach", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze"}
+_VIEWS |= {"unsqueeze", "permute", "transpose", "T", "mT", "narrow", "select", "chunk", "split"}
 _FRESH_FUNCTIONS = (torch.conv2d, torch.conv_transpose2d, torch.nn.functional.linear)
 _BINDERS = (ast.NamedExpr, ast.Lambda, ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 _JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
@@ -34,7 +36,7 @@ _JUMPS = (ast.Break, ast.Continue, ast.Return, ast.Raise)
 class Frame:
     def __init__(self, flow: "Flow", owner: nn.Module, source: Source, assume: bool) -> None:
         self.flow, self.owner, self.source, self.assume = flow, owner, source, assume
-        self.variables = Variables(source.function)
+        self.variables = Variables(source)
         self.returns: list[Value] = []
         # Calls can only be taken out of the flow's own method, and only if each makes one step.
         self.can_drop = owner is flow.owner
@@ -165,7 +167,9 @@ class Frame:
         self.variables.mention(nodes)
         for node in walk(nodes):
             if isinstance(getattr(node, "ctx", None), ast.Store):
-                target = node.value if isinstance(node, ast.Subscript) else node
+                target = node
+                while isinstance(target, (ast.Subscript, ast.Attribute, ast.Call)):
+                    target = target.func if isinstance(target, ast.Call) else target.value
                 if isinstance(target, ast.Name):
                     self.flow.write(self.variables.load(target.id))
             elif isinstance(node, ast.Return):
@@ -191,8 +195,9 @@ class Frame:
                 # The same as a branch that assigns a variable which no program can name.
                 result_of = partial(ast.Assign, [ast.Name("", ast.Store())])
                 self.branch(test, [result_of(body)], [result_of(orelse)])
-                self.variables.load("")
-                return self.variables.held.pop("")
+                result = self.variables.load("")
+                del self.variables.held[""]
+                return result
             case ast.Subscript(value=base, slice=index):
                 container = self.evaluate(base)
                 if isinstance(container, Known) and (child := child_at(container.value, index)):
@@ -200,7 +205,7 @@ class Frame:
                     return Known(child[1], text, slot=(container.value, child[0]))
                 container.goes_into(node)
                 self.evaluate(index).goes_into(node)
-                return Value()
+                return Value(bases=[container])
         if isinstance(node, _BINDERS):
             return self.opaque([node])
         parts = [self.evaluate(n) for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr)]
@@ -212,7 +217,7 @@ class Frame:
         if not isinstance(base, Known):
             if name not in ("dtype", "device"):  # Upsampling changes neither.
                 base.goes_into(node)
-            return Value()
+            return Value(bases=[base] if name in _VIEWS else [])
         holder, text = base.value, base.text and f"{base.text}.{name}"
         if isinstance(holder, nn.Module) and name in holder._modules:
             return Known(holder._modules[name], text, slot=(holder, name))
@@ -246,14 +251,17 @@ class Frame:
             return receiver
         callee.goes_into(node)
         self.flow.effects = True
-        if name.endswith("_") or "inplace" in keywords:
+        function = callee.value if isinstance(callee, Known) else None
+        code = function.__code__ if isinstance(function, FunctionType) else None
+        given = [*keywords, *(code.co_varnames[: len(node.args)] if code else ())]
+        if name.endswith("_") or "inplace" in given:
             for target in [receiver] if receiver else arguments[:1]:
                 self.flow.write(target)
         # A function that is given no tensor, such as a version check, writes to none.
-        function = callee.value if isinstance(callee, Known) else None
-        if not (isinstance(function, FunctionType) and all(map(testable, arguments))):
+        if not (code and all(map(testable, arguments))):
             self.flow.clock += 1
-        return Value(fresh=any(function is fresh for fresh in _FRESH_FUNCTIONS))
+        fresh = any(function is other for other in _FRESH_FUNCTIONS)
+        return Value(fresh=fresh, bases=[callee] if name in _VIEWS else [])
 
     def step(self, node: ast.Call, callee: Known, arguments: list[Value]) -> Value | None:
         """Follows the call of a layer, or of a function in `operations`. None for any other."""

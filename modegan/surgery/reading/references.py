@@ -7,6 +7,7 @@ import ast
 from collections import defaultdict
 from collections.abc import Iterable
 from fnmatch import fnmatch
+from inspect import getattr_static, isfunction
 from typing import TYPE_CHECKING
 
 from torch import nn
@@ -26,7 +27,8 @@ _WRAPPERS |= dict.fromkeys(("zip", "enumerate", "named_children", "items"), 2)
 _DESCENDANTS = {"get_submodule": 0, "modules": 1, "named_modules": 2}
 WALKS = {*_DESCENDANTS, "_modules", "children", "named_children", "getattr"}
 _ONLY_LOOK = ("isinstance", "hasattr", "len", "type", "id", "print", "super")
-_RETURN_SELF = ("to", "cpu", "cuda", "float", "half", "train", "eval", "requires_grad_")
+RETURN_SELF = {"to", "cpu", "cuda", "type", "float", "double", "half", "bfloat16"}
+RETURN_SELF |= {"train", "eval", "apply", "requires_grad_"}
 _UNCHANGED = ("weight", "bias", "in_channels", "out_channels", "kernel_size", "groups", "training")
 
 
@@ -57,7 +59,7 @@ class Reader:
                 self.visit(index)
                 return self.item(self.visit(value), index)
             case ast.Expr(value=ast.Call(func=function) as call) if "init" in ast.unparse(function):
-                self.call(call, initialises=True)
+                self.call(call, harmless=not self.in_forward)  # Initialisers call no layer.
             case ast.Call():
                 return self.call(node)
             case ast.Tuple(elts=items) | ast.List(elts=items):
@@ -91,8 +93,9 @@ class Reader:
         return {reference for node in nodes for reference in self.visit(node)}
 
     def lose(self, references: References, site: ast.AST) -> None:
+        """Apart from forward, a module hands itself out to be saved, logged or initialised."""
         for module, _ in () if self.upkeep else references:
-            if module is not self.owner or isinstance(module, CONTAINERS):
+            if self.in_forward or module is not self.owner or isinstance(module, CONTAINERS):
                 self.uses.lose(module, site)
 
     def bind(self, target: ast.expr, references: References) -> None:
@@ -119,7 +122,8 @@ class Reader:
         for module, depth in references:
             calls = name in ("forward", "__call__") or fnmatch(name, "register_*hook")
             calls |= self.in_forward and name == "__class__" and module is not self.owner
-            if depth:  # Such as list.pop.
+            opens = self.in_forward and name in ("__dict__", "__getattr__", "apply")
+            if opens or depth:  # A collection has only methods, such as pop.
                 self.lose({(module, depth)}, node)
             elif (child := child_named(module, name)) is not None:
                 found.add((child, 0))
@@ -138,31 +142,43 @@ class Reader:
             found |= _members({(module, depth)}) if child is None else {(child[1], 0)}
         return found
 
-    def call(self, node: ast.Call, initialises: bool = False) -> References:
+    def call(self, node: ast.Call, harmless: bool = False) -> References:
         function, name = node.func, ast.unparse(node.func).rpartition(".")[2]
         arguments = self.union([*node.args, *(keyword.value for keyword in node.keywords)])
         if (result := self.known_call(node, name, arguments)) is not None:
             return result
-        if isinstance(function, ast.Attribute):
-            past = ast.unparse(function.value).startswith("super(") or (self.owner, 0) in arguments
-            if past and name != self.source.node.name:
-                self.uses.bypassed.add((self.owner, name))
-        elif node.args and (self.owner, 0) in self.visit(node.args[0]):
-            for helper in unwrapped(self.source.function.__globals__.get(name)):
-                self.uses.method(self.owner, helper, self.in_forward)
+        if self.follows_owner(node, name) and not isinstance(self.owner, CONTAINERS):
+            arguments = self.union([*node.args[1:], *(keyword.value for keyword in node.keywords)])
         for module, _ in self.visit(function):
             self.uses.call(module, node)
         # These depend on a module as a whole, and leave its inside to it.
         whole = name == "data_parallel" or ("checkpoint" in name and "sequential" not in name)
+        if whole:
+            self.lose(arguments & {(self.owner, 0)}, function)  # It goes on to a function.
         if whole or (self.in_forward and name in ("isinstance", "type")):
             for module, _ in arguments:
                 if not (name == "isinstance" and isinstance(module, nn.Conv2d)):  # It stays one.
                     self.uses.call(module, function)
-        elif not (initialises or name in _ONLY_LOOK):  # Initialisers call no layer.
+        elif not (harmless or name in _ONLY_LOOK):
             self.lose(arguments, function)
-        if isinstance(function, ast.Attribute) and name in _RETURN_SELF:
+        if isinstance(function, ast.Attribute) and name in RETURN_SELF:
             return self.visit(function.value)
         return set()
+
+    def follows_owner(self, node: ast.Call, name: str) -> bool:
+        """Whether the owner is the first argument, of a function that gets read as its method."""
+        first = (self.owner, 0) in self.union(node.args[:1])
+        if isinstance(node.func, ast.Attribute):
+            holder = ast.unparse(node.func.value)
+            given = (self.owner, 0) in self.union([*node.args, *(k.value for k in node.keywords)])
+            if (given or holder.startswith("super(")) and name != self.source.node.name:
+                self.uses.bypassed.add((self.owner, name))
+            bases = (c for c in type(self.owner).__mro__ if c.__name__ == holder.split(".")[-1])
+            return first and any(isfunction(getattr_static(c, name, None)) for c in bases)
+        helpers = list(unwrapped(self.source.outer(name))) if first else []
+        for helper in helpers:
+            self.uses.method(self.owner, helper, self.in_forward)
+        return bool(helpers)
 
     def known_call(self, node: ast.Call, name: str, arguments: References) -> References | None:
         """The result of a call that only passes modules on. None for any other call."""
@@ -175,7 +191,7 @@ class Reader:
             case ast.Name(id="setattr"), [holder, _, value]:
                 for module, _ in self.visit(holder) - {(self.owner, 0)}:
                     self.uses.call(module, node)
-                self.lose(self.visit(value), node)
+                self.lose(arguments if self.in_forward else self.visit(value), node)
                 return set()
             case ast.Name(), args if name in self.functions:  # Its body is read with the method's.
                 signature = self.functions[name].args

@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from functools import lru_cache
 from types import CodeType, FunctionType
 
+from modegan.surgery.operations import UNKNOWN
+
 PLANS = "_modegan_plans"  # The attribute that marks a class made by `rewrite`.
 
 
@@ -23,6 +25,17 @@ class Source:
     @property
     def parameters(self) -> list[str]:
         return [arg.arg for arg in (*self.node.args.posonlyargs, *self.node.args.args)]
+
+    def outer(self, name: str) -> object:
+        """What a name stands for in the function's closure or module. UNKNOWN if it is local."""
+        function, code = self.function, self.function.__code__
+        if name in code.co_varnames or name in code.co_cellvars:
+            return UNKNOWN
+        if name in code.co_freevars and function.__closure__:
+            with suppress(ValueError):  # An empty cell.
+                return function.__closure__[code.co_freevars.index(name)].cell_contents
+            return UNKNOWN
+        return function.__globals__.get(name, UNKNOWN)
 
 
 def is_library(function: FunctionType) -> bool:

@@ -10,10 +10,12 @@ from types import FunctionType, MethodType
 from torch import nn
 
 from modegan.surgery.modules import child_named, runs_as
-from modegan.surgery.reading.references import CONTAINERS, WALKS, Reader
+from modegan.surgery.reading.references import CONTAINERS, RETURN_SELF, WALKS, Reader
 from modegan.surgery.reading.source import methods, names_in, nested, source_of, unwrapped
 
 UNREADABLE = "code whose source is not available"
+# A forward pass names these on tensors. On a module they only move it, or say where it is.
+_UPKEEP = {*RETURN_SELF, "device", "dtype"}
 
 
 class Uses:
@@ -40,7 +42,8 @@ class Uses:
             own = methods(type(module))
             reached = ["forward"]  # And the methods that it names, and so on.
             for name in reached:
-                reached += {n for m, f in own if m == name for n in names_in(f)}.difference(reached)
+                named = {n for m, f in own if m == name for n in names_in(f)}
+                reached += named.difference(reached, _UPKEEP)
             for name, function in own:
                 self.method(module, function, name in reached)
 

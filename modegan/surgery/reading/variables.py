@@ -2,15 +2,15 @@
 
 import ast
 from collections.abc import Iterable
-from types import FunctionType
 
-from modegan.surgery.reading.source import walk
+from modegan.surgery.operations import UNKNOWN
+from modegan.surgery.reading.source import Source, walk
 from modegan.surgery.reading.values import Known, Value
 
 
 class Variables:
-    def __init__(self, function: FunctionType) -> None:
-        self.function, self.code = function, function.__code__
+    def __init__(self, source: Source) -> None:
+        self.source, self.code = source, source.function.__code__
         self.held: dict[str, Value] = {}
 
     def bind(self, name: str, value: Value, node: ast.AST) -> None:
@@ -21,9 +21,11 @@ class Variables:
         self.held[name] = value
 
     def load(self, name: str) -> Value:
-        value = self.held.get(name) or self._outer(name)
-        value.read()
-        return value
+        if name not in self.held:
+            outer = self.source.outer(name)
+            return Value() if outer is UNKNOWN else Known(outer, name)
+        self.held[name].read()
+        return self.held[name]
 
     def mention(self, nodes: Iterable[ast.AST]) -> None:
         """Counts a use of every variable that the code names."""
@@ -45,17 +47,6 @@ class Variables:
             values = [option for option in options if option]
             same = len(set(options)) == 1
             self.held[name] = values[0] if same else Value(bases=values, merged_by=why)
-
-    def _outer(self, name: str) -> Value:
-        function, code = self.function, self.code
-        if name in code.co_varnames or name in code.co_cellvars:
-            return Value()
-        try:
-            if name in code.co_freevars and function.__closure__:
-                return Known(function.__closure__[code.co_freevars.index(name)].cell_contents, name)
-            return Known(function.__globals__[name], name)
-        except (KeyError, ValueError):
-            return Value()
 
 
 def stored_in(nodes: Iterable[ast.AST]) -> set[str]:
