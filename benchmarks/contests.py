@@ -37,31 +37,12 @@ class Contest:
 # Model, batch, in channels, out channels, input side. All are 3x3 kernels at twice the size.
 UPSAMPLERS = [
     *[("DCGAN", 64, *s) for s in [(512, 256, 4), (256, 128, 8), (128, 64, 16), (64, 3, 32)]],
-    *[
-        ("AttnGAN", 8, *s)
-        for s in [
-            (512, 512, 4),
-            (256, 256, 8),
-            (128, 128, 16),
-            (64, 64, 32),
-            (64, 64, 64),
-            (64, 64, 128),
-        ]
-    ],
+    *[("AttnGAN", 8, c, c, 2048 // c) for c in [512, 256, 128, 64]],
+    *[("AttnGAN", 8, 64, 64, side) for side in [64, 128]],
     *[("DRIT", 2, *s) for s in [(272, 136, 54), (144, 72, 108)]],
     *[("StackGAN++", 8, c, c, 4096 // c) for c in [1024, 512, 256, 128, 64, 32]],
-    *[
-        ("pix2pix", 4, *s)
-        for s in [
-            (1024, 512, 2),
-            (1024, 512, 4),
-            (1024, 512, 8),
-            (1024, 256, 16),
-            (512, 128, 32),
-            (256, 64, 64),
-            (128, 3, 128),
-        ]
-    ],
+    *[("pix2pix", 4, 1024, 512, side) for side in [2, 4, 8]],
+    *[("pix2pix", 4, *s) for s in [(1024, 256, 16), (512, 128, 32), (256, 64, 64), (128, 3, 128)]],
     *[("PyTorch-GAN", 64, *s) for s in [(128, 128, 8), (128, 64, 16)]],
     *[("PGAN", 16, 512, 512, side) for side in [4, 8, 16]],
     *[("PGAN", 4, c, c // 2, 16384 // c) for c in [512, 256, 128, 64]],
@@ -70,13 +51,8 @@ UPSAMPLERS = [
 
 # PGAN's activations, and the last block of its discriminator at several batch sizes.
 ACTIVATIONS = [
-    (16, 512, 4),
-    (16, 512, 8),
-    (16, 512, 16),
-    (16, 512, 32),
-    (4, 256, 64),
-    (4, 128, 128),
-    (4, 64, 256),
+    *[(16, 512, side) for side in [4, 8, 16, 32]],
+    *[(4, c, 16384 // c) for c in [256, 128, 64]],
     (2, 32, 512),
 ]
 LAST_BLOCKS = [(16, 512, 4), (32, 512, 4), (64, 512, 4), (128, 512, 4)]
@@ -99,10 +75,9 @@ def resize_conv(
             ),
             "eager": partial(peers.resize_conv, layer),
         }
-        # Bilinear upsampling has no folded form.
-        return layer, contenders | (
-            {"folded": partial(peers.folded, layer)} if mode == "nearest" else {}
-        )
+        if mode == "nearest":  # Bilinear upsampling has no folded form.
+            contenders["folded"] = partial(peers.folded, layer)
+        return layer, contenders
 
     name = f"{model} {n} x {inputs}->{outputs} @{size[0]}x{size[1]} {mode} {kernel}x{kernel}"
     flops = 6 * n * inputs * outputs * math.prod(size) * kernel**2
@@ -182,37 +157,25 @@ def generator(n: int, widths: list[int]) -> Contest:
 
 
 def other_layers(tag: str, n: int, channels: int, side: int) -> Iterator[Contest]:
-    def make(build: Callable[[], nn.Module], eager: Function, labelled: bool) -> Contenders:
-        layer, labels = build(), {"labels": torch.randint(10, (n,))} if labelled else {}
-        if isinstance(layer, modegan.SelfAttention2d):
-            nn.init.ones_(layer.gamma)
-        return layer, {"module": partial(layer, **labels), "eager": partial(eager, layer, **labels)}
+    def contest(op: str, build: Callable[[], nn.Module], eager: Function, rank: int = 4) -> Contest:
+        def make() -> Contenders:
+            layer = build()
+            labels = {"labels": torch.randint(10, (n,))} if op == "conditional_norm" else {}
+            if op == "attention":
+                nn.init.ones_(layer.gamma)
+            calls = {"module": layer, "eager": partial(eager, layer)}
+            return layer, {name: partial(call, **labels) for name, call in calls.items()}
 
-    image = (n, channels, side, side)
-    for op, shape, build, eager in [
-        (
-            "equalized_linear",
-            image[:2],
-            partial(modegan.EqualizedLinear, channels, channels),
-            peers.linear,
-        ),
-        (
-            "equalized_conv",
-            image,
-            partial(modegan.EqualizedConv2d, channels, channels, 3, padding=1),
-            peers.conv,
-        ),
-        ("attention", image, partial(modegan.SelfAttention2d, channels), peers.attention),
-        (
-            "conditional_norm",
-            image,
-            partial(modegan.ConditionalBatchNorm2d, channels, 10),
-            peers.conditional_norm,
-        ),
-    ]:
-        yield Contest(
-            op, f"{tag} {shape}", [shape], partial(make, build, eager, op == "conditional_norm")
-        )
+        shape = (n, channels, side, side)[:rank]
+        return Contest(op, f"{tag} {shape}", [shape], make)
+
+    linear = partial(modegan.EqualizedLinear, channels, channels)
+    conv = partial(modegan.EqualizedConv2d, channels, channels, 3, padding=1)
+    norm = partial(modegan.ConditionalBatchNorm2d, channels, 10)
+    yield contest("equalized_linear", linear, peers.linear, rank=2)
+    yield contest("equalized_conv", conv, peers.conv)
+    yield contest("attention", partial(modegan.SelfAttention2d, channels), peers.attention)
+    yield contest("conditional_norm", norm, peers.conditional_norm)
 
 
 def named(batch: int) -> Iterator[Contest]:

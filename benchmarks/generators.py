@@ -70,7 +70,7 @@ def layers_alone(pairs: list[nn.Module], inputs: list[Tensor]) -> Callable[[], N
     return run
 
 
-def measure(name: str, generator: Generator, seconds: float) -> str:
+def measure(name: str, generator: Generator) -> str:
     before, call = generator
     after, plain = copy.deepcopy(before), copy.deepcopy(before)
     modegan.fuse(plain, plain_convs=True)
@@ -95,7 +95,7 @@ def measure(name: str, generator: Generator, seconds: float) -> str:
         pairs = [nn.Sequential(*map(model.get_submodule, chain)) for chain in chains]
         steps |= {key: partial(step, model, call), f"{key} alone": layers_alone(pairs, inputs)}
     cpu = torch.device("cpu")
-    times = race(steps, cpu, seconds)
+    times = race(steps, cpu, seconds=10)
     peaks = {key: (peak_bytes(steps[key], cpu) or 0) / 1e6 for key in ("before", "after", "plain")}
     cells = [
         name,
@@ -114,15 +114,13 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--attngan", type=Path, metavar="PATH", help="either AttnGAN")
     parser.add_argument("--pytorch-gan", type=Path, metavar="PATH")
-    parser.add_argument("--batch", type=int, help="default: 8 for AttnGAN, 64 for PyTorch-GAN")
-    parser.add_argument("--seconds", type=float, default=10, help="least time for each row")
     args = parser.parse_args()
     models = [
-        ("AttnGAN", attngan, args.attngan, args.batch or 8),
-        ("PyTorch-GAN DCGAN", pytorch_gan, args.pytorch_gan, args.batch or 64),
+        ("AttnGAN", attngan, args.attngan, 8),
+        ("PyTorch-GAN DCGAN", pytorch_gan, args.pytorch_gan, 64),
     ]
     rows = [
-        measure(f"{name}, batch {batch}", build(repo, batch), args.seconds)
+        measure(f"{name}, batch {batch}", build(repo, batch))
         for name, build, repo, batch in models
         if repo
     ]

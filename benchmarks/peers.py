@@ -76,26 +76,21 @@ def mode_seeking(a: Tensor, b: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
     return 1 / ((a - b).abs().mean() / (z1 - z2).abs().mean() + 1e-5)
 
 
-def spectral_shortfall(fake: Tensor, real: Tensor) -> Tensor:
-    """The MMM loss from each side's independent differences, (differences, ...)."""
-    own, data = (
-        torch.linalg.eigvalsh(d @ d.T / d.shape[1])
-        for d in (fake.flatten(1).float(), real.flatten(1).float())
-    )
+def spectrum(differences: Tensor) -> Tensor:
+    return torch.linalg.eigvalsh(differences @ differences.T / differences.shape[1])
+
+
+def shortfall(own: Tensor, data: Tensor) -> Tensor:
+    """The MMM loss, from the spectra of the fakes and of the data."""
     floor = 1e-4 * data.mean()
     return ((data + floor).log() - (own + floor).log()).relu().mean() / 2
 
 
 def mmm_of_pairs(a: Tensor, b: Tensor, real_a: Tensor, real_b: Tensor) -> Tensor:
-    return spectral_shortfall(a - b, real_a - real_b)
+    return shortfall(*(spectrum(d.flatten(1).float()) for d in (a - b, real_a - real_b)))
 
 
 def mmm_of_labels(fake: Tensor, real: Tensor, labels: Tensor, classes: int) -> Tensor:
-    fake, real, same = fake.float(), real.float(), (labels[:, None] == labels).float()
+    same = (labels[:, None] == labels).float()
     centre = torch.eye(len(labels), device=fake.device) - same / same.sum(1, keepdim=True)
-    own, data = (
-        torch.linalg.eigvalsh(d @ d.T / d.shape[1])[classes:]
-        for d in (centre @ fake.flatten(1), centre @ real.flatten(1))
-    )
-    floor = 1e-4 * data.mean()
-    return ((data + floor).log() - (own + floor).log()).relu().mean() / 2
+    return shortfall(*(spectrum(centre @ x.float().flatten(1))[classes:] for x in (fake, real)))

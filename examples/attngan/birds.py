@@ -8,9 +8,10 @@ from common import stand_in
 from common.upstream import Variables
 
 PATTERNS = ["even", "dotted", "wide", "plain"]
+CAPTIONS = 10  # For each image, as the configuration expects.
 
 
-def write_data(folder: Path, captions: int = 10) -> Path:
+def write_data(folder: Path) -> Path:
     """Uses the layout of the birds, so that the same code reads it."""
     cub, names, classes = folder / "CUB_200_2011", [], []
     for palette, number, image in stand_in.plaids(304):
@@ -20,7 +21,7 @@ def write_data(folder: Path, captions: int = 10) -> Path:
         stand_in.save(image, cub / "images" / f"{name}.jpg")
         text = folder / "text" / f"{name}.txt"
         text.parent.mkdir(parents=True, exist_ok=True)
-        text.write_text(f"a {palette} plaid with {warp} warp and {weft} weft\n" * captions)
+        text.write_text(f"a {palette} plaid with {warp} warp and {weft} weft\n" * CAPTIONS)
     (cub / "images.txt").write_text("".join(f"{i} {name}.jpg\n" for i, name in enumerate(names)))
     (cub / "bounding_boxes.txt").write_text(
         "".join(f"{i} 0 0 304 304\n" for i in range(len(names)))
