@@ -9,6 +9,7 @@ from matplotlib.figure import Figure
 
 from common import checkpoint, report
 from common.data import to_float
+from common.features import NAME, resnet18_64px
 from common.loop import Loop
 from modegan import metrics
 
@@ -21,7 +22,7 @@ class Monitor:
         (out / "grids").mkdir(parents=True, exist_ok=True)
         try:
             self.evaluator = metrics.Evaluator(
-                features,
+                resnet18_64px(loop.device) if features == NAME else features,
                 value_range=(-1, 1),
                 metrics=("fid", "prdc", "ndb", "diversity"),
                 floor=False,
@@ -35,14 +36,11 @@ class Monitor:
             members = (data.labels == label).nonzero()[:, 0]
             chosen = members[torch.randperm(len(members), generator=random)[:count]]
             self._add(to_float(data.images[chosen]), True, name)
-        # A line for each update. Those after the checkpoint, or by another protocol, are void.
         self.path, self.protocol = out / "scores.json", {"features": features, "scored": count}
         rows = json.loads(self.path.read_bytes()) if self.path.exists() else []
-        self.rows = [
-            row
-            for row in rows
-            if row["step"] <= loop.gan.step and self.protocol.items() <= row.items()
-        ]
+        rows = [row for row in rows if row["step"] <= loop.gan.step]
+        self.rows = [row for row in rows if self.protocol.items() <= row.items()]
+        self.others = [row for row in rows if row not in self.rows]  # Kept, but not plotted.
 
     def update(self) -> None:
         gan, classes = self.loop.gan, self.loop.data.classes
@@ -57,7 +55,8 @@ class Monitor:
         row = {"step": gan.step, **self.protocol, "scores": shown | gan.measure(samples)}
         row["classes"] = {name: result["classes"][name]["scores"] for name in result["classes"]}
         self.rows = [old for old in self.rows if old["step"] != gan.step] + [row]
-        checkpoint.write(self.path, lambda file: file.write(json.dumps(self.rows).encode()))
+        text = json.dumps(self.others + self.rows)
+        checkpoint.write(self.path, lambda file: file.write(text.encode()))
         self._plot()
 
     def table(self) -> str:

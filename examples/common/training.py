@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import nn
 from tqdm import tqdm
 
-from common import checkpoint, data
+from common import checkpoint, data, features
 from common.gan import GAN
 from common.loop import Loop, place
 
@@ -47,7 +47,7 @@ def main(model: type[GAN], description: str, steps: int) -> None:
     add = parser.add_argument
     add("--amp", choices=["bfloat16", "float16"], help="mixed precision")
     add("--every", type=positive, default=500, metavar="N", help="steps between checkpoints")
-    add("--features", default="pixels", help="for the scores, as in modegan score")
+    add("--features", default="pixels", help=f"as in modegan score, or {features.NAME}")
     add("--scored", type=positive, default=200, metavar="N", help="images of each class")
     add("--keep", type=positive, nargs="+", metavar="N", help="use so many images of each class")
     model.add_options(parser.add_argument_group("the model"))

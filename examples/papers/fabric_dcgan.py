@@ -53,9 +53,8 @@ class FabricDCGAN(GAN):
 
     def prepare(self, real: Tensor) -> Tensor:
         """The paper's augmentation: flips, a change of brightness, and noise."""
-        across, down, light = torch.rand(3, len(real), 1, 1, 1, device=real.device)
-        real = torch.where(across < 0.5, real.flip(3), real)
-        real = torch.where(down < 0.5, real.flip(2), real)
+        flip, light = torch.rand(2, len(real), 1, 1, 1, device=real.device)
+        real = torch.where(flip < 0.5, real.flip(3), real)
         real = (real + 1) * (1 + BRIGHTNESS * (2 * light - 1)) - 1
         return (real + AUGMENT_NOISE * torch.randn_like(real)).clamp(-1, 1)
 

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import timm
 import torch
 import torch.nn.functional as F
-from common import data, dcgan
+from common import data, dcgan, features
 from common.data import Dataset, to_float
 from torch import Tensor, nn
 
@@ -15,7 +14,6 @@ from modegan import ResizeConv2d, metrics
 
 NOISE, WIDTH = 32, 32
 SCORED, COUNTED = 2000, 8000  # Images for the distance and the coverage, and for the modes.
-FEATURES = "resnet18.a1_in1k"
 
 
 @dataclass
@@ -77,17 +75,8 @@ class Bench:
     def _real_rows(self) -> Tensor:
         return self._features(self.real(0, SCORED))
 
-    @cached_property
-    def _network(self) -> nn.Module:
-        network = timm.create_model(FEATURES, pretrained=True, num_classes=0)
-        return network.eval().to(memory_format=torch.channels_last)
-
-    @torch.no_grad()
     def _features(self, images: Tensor) -> Tensor:
-        config = self._network.pretrained_cfg
-        mean, std = (torch.tensor(config[key])[:, None, None] for key in ("mean", "std"))
-        batches = (F.interpolate(x, 64, mode="bilinear") for x in images.split(50))
-        return torch.cat([self._network(((x + 1) / 2 - mean) / std) for x in batches])
+        return features.resnet18_64px()((images + 1) / 2)
 
     @cached_property
     def _classifier(self) -> nn.Module:
