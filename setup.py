@@ -14,6 +14,7 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -170,14 +171,20 @@ class NinjaBuild(build_ext):
         folder, nvcc = Path(self.build_temp), find_nvcc(torch)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(compiler, torch, nvcc), encoding="utf-8")
-        subprocess.run(["ninja", "-C", folder], check=True)
+        jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+        subprocess.run(["ninja", "-C", folder, *jobs], check=True)
         for package in packages:
             for name in (CPU, CUDA) if nvcc else (CPU,):
                 shutil.copy(folder / name, package)
 
 
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]  # The libraries do not link to Python.
+
+
 setup(
     ext_modules=[Extension("modegan.libmodegan_cpu", sources=[])],  # Makes the wheel a binary one.
-    cmdclass={"build_ext": NinjaBuild},
+    cmdclass={"build_ext": NinjaBuild, "bdist_wheel": AnyPythonWheel},
     setup_requires=["torch>=2.11"] if find_compiler() and not find_torch() else [],
 )
