@@ -10,17 +10,18 @@ Tensors derive(Args args, Tensors inputs, int64_t new_channels, bool channels_la
   const Tensor x = inputs[0];
   const Sizes x_sizes = sizes_of(x);
   check(x_sizes.size() >= 2, "x must have shape (batch, channels, ...), got ", x_sizes);
+  check(x_sizes[1] < INT64_MAX, "shape ", x_sizes, " is too large");
   Sizes y_sizes = x_sizes;
   y_sizes[1] += new_channels;
   args.order = inputs.size() - 1;
   args.dtype = dtype_of("x", x);
-  args.shape = shape_of(x_sizes, channels_last);
   const char* names[] = {"x", "grad", "grad_grad"};
   for (int i = 0; i <= args.order; ++i) {
     inputs[i] =
         expect(names[i], inputs[i], i == 1 ? y_sizes : x_sizes, x.scalar_type(), channels_last);
     args.inputs[i] = inputs[i].const_data_ptr();
   }
+  args.shape = shape_of(x_sizes, channels_last);  // Now known not to overflow.
   Tensors outputs;
   if (args.order != 0) outputs.push_back(allocate(x_sizes, x.scalar_type(), channels_last));
   if (args.order != 1) outputs.push_back(allocate(y_sizes, x.scalar_type(), channels_last));

@@ -4,8 +4,7 @@
 namespace modegan {
 
 ResizeProblem::ResizeProblem(const Tensor& given_x, const Tensor& given_weight, int64_t scale,
-                             bool bilinear, bool align_corners, int64_t padding)
-    : type(given_x.scalar_type()) {
+                             bool bilinear, bool align_corners, int64_t padding) {
   const Sizes in = sizes_of(given_x), w = sizes_of(given_weight);
   check(in.size() == 4 && in[1] && in[2] && in[3],
         "x must have shape (batch, channels, height, width), got ", in);
@@ -20,9 +19,11 @@ ResizeProblem::ResizeProblem(const Tensor& given_x, const Tensor& given_weight, 
           w[d] / 2, " pixels in a side of ", in[d] * scale);
     return Axis{in[d], w[d], scale, bilinear, align_corners, Padding(padding)};
   };
+  const Axis rows = axis(2), columns = axis(3);  // Before anything is copied.
+  type = given_x.scalar_type();
   x = dense("x", given_x, in);
   weight = dense("weight", given_weight, {w[0], in[1], w[2], w[3]});
-  args = {dtype_of("x", x), axis(2), axis(3), image_of(x), image_of(weight), {}, nullptr};
+  args = {dtype_of("x", x), rows, columns, image_of(x), image_of(weight), {}, nullptr};
   y_sizes = {in[0], w[0], in[2] * scale, in[3] * scale};
 }
 

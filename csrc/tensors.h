@@ -80,9 +80,16 @@ inline bool is_dense(const Tensor& t, bool channels_last) {
 inline Tensor empty_on(int32_t device_type, int32_t device_index, const Sizes& sizes,
                        const Sizes& strides, int32_t dtype) {
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype,
-                                                  device_type, device_index, &handle));
-  return Tensor(handle);
+  if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
+                               device_index, &handle) == AOTI_TORCH_SUCCESS)
+    return Tensor(handle);
+  // The C interface drops the allocator's words, which tools that search for a batch size read.
+  std::ostringstream message;
+  message << (device_type == aoti_torch_device_type_cpu()
+                  ? "DefaultCPUAllocator: can't allocate memory"
+                  : "CUDA out of memory")
+          << ". modegan asked for a tensor of shape " << sizes;
+  throw std::runtime_error(message.str());
 }
 
 inline Tensor allocate(const Sizes& sizes, ScalarType type, bool channels_last = false) {
@@ -103,12 +110,25 @@ std::array<Tensor, Results> aten(const std::string& name, const char* overload,
   }(std::make_index_sequence<Results>{});
 }
 
+// A tensor keeps its shape when its storage is shrunk, as sharded training does to parameters.
+inline void check_storage(const char* name, const Tensor& t) {
+  if (t.numel() == 0) return;
+  const auto sizes = t.sizes(), strides = t.strides();
+  int64_t last = t.storage_offset(), bytes;
+  for (size_t d = 0; d < sizes.size(); ++d) last += (sizes[d] - 1) * strides[d];
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_storage_size(t.get(), &bytes));
+  check(last < bytes / int64_t(t.element_size()), name, " lies outside its storage of ", bytes,
+        " bytes");
+}
+
 // Checks an argument and returns it dense in the given layout. Only a tensor that is not is copied.
 inline Tensor expect(const char* name, const Tensor& t, const Sizes& sizes, ScalarType type,
                      bool channels_last = false) {
+  check(t.defined(), name, " must be a tensor, got None");
   check(backend::is_on_current_device(t), name, " must be on the device of the other tensors");
   check(sizes_of(t) == sizes, name, " must have shape ", sizes, ", got ", sizes_of(t));
   check(t.scalar_type() == type, name, " must have dtype ", type, ", got ", t.scalar_type());
+  check_storage(name, t);
   if (is_dense(t, channels_last)) return t;
   Tensor dense = allocate(sizes, type, channels_last);
   return torch::stable::copy_(dense, t);

@@ -16,6 +16,9 @@ hypothesis.settings.register_profile(
     max_examples=40,
     suppress_health_check=[hypothesis.HealthCheck.function_scoped_fixture],
 )
+hypothesis.settings.register_profile(
+    "thorough", hypothesis.settings.get_profile("seeded"), max_examples=400
+)
 hypothesis.settings.load_profile("seeded")
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]

@@ -7,6 +7,7 @@ derivatives into silent zeros, and its handling of tensor lists costs more than 
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
 from itertools import repeat
 from typing import Any
 
@@ -16,6 +17,7 @@ from torch.autograd import forward_ad
 from torch.jit import is_tracing  # type: ignore[attr-defined]
 
 from modegan.ops import library
+from modegan.ops.tensors import check_device
 
 Gradients = Sequence[Tensor | None]
 
@@ -127,6 +129,14 @@ def pull_back(function: Callable[..., Any], grads: Any, *args: Any) -> list[Tens
     return [next(results) if t.is_floating_point() else None for t in tensors]
 
 
+def _shapes(fake: Callable[..., Any], *args: Any) -> Any:
+    """One meta tensor brings a call here, whose result must not pass for a computed one."""
+    first, *others = _tensors(args)
+    for tensor in others:
+        check_device("an argument", tensor, "the first", first)
+    return fake(*args)
+
+
 class Op:
     """The operator `torch.ops.modegan.<name>`.
 
@@ -151,7 +161,7 @@ class Op:
         if library.LOADED:
             self.kernel = getattr(torch.ops.modegan, name).default
             self.returns_list = str(self.kernel._schema).endswith("[]")
-            torch.library.register_fake(self.kernel, fake, lib=_REGISTRY)
+            torch.library.register_fake(self.kernel, partial(_shapes, fake), lib=_REGISTRY)
             _REGISTRY.impl(name, self.differentiable, "Autograd")
 
     def __call__(self, *args: Any) -> Any:
