@@ -35,11 +35,11 @@ class ClassGroupedSampler(Sampler[list[int]]):
         drop_last: bool = False,
         generator: torch.Generator | None = None,
     ) -> None:
-        if per_class < 2:
-            raise ValueError(f"per_class must be at least 2, got {per_class}")
-        if batch_size < 1 or batch_size % per_class:
+        if isinstance(per_class, float) or per_class < 2:
+            raise ValueError(f"per_class must be an integer of at least 2, got {per_class}")
+        if isinstance(batch_size, float) or batch_size < 1 or batch_size % per_class:
             raise ValueError(
-                f"batch_size must be a multiple of per_class={per_class}, got {batch_size}"
+                f"batch_size must be an integer multiple of per_class={per_class}, got {batch_size}"
             )
         labels = torch.as_tensor(labels, device="cpu")
         if labels.dim() == 0 or len(labels) == 0:

@@ -4,7 +4,6 @@ import re
 
 import pytest
 import torch
-from cases import SMALL, Calls, derivatives, each
 
 import modegan
 from modegan import (
@@ -33,6 +32,7 @@ ERRORS = [
     (lambda: MinibatchStdDev()(X, [0, 1, 0, 1]), "list"),
     (lambda: ResizeConv2d(3, 2, mode="bicubic"), "'bicubic'"),
     (lambda: ResizeConv2d(3, 2, scale_factor=0), "got 0"),
+    (lambda: ResizeConv2d(3, 2, scale_factor=float("inf")), "got inf"),
     (lambda: ResizeConv2d(3, 2, align_corners=True), "'nearest'"),
     (lambda: ResizeConv2d(4, 2)(X), "(4, 3, 5, 5)"),
     (lambda: resize_conv2d(X[:, :, :0], W), "(4, 3, 0, 5)"),
@@ -77,6 +77,7 @@ ERRORS = [
     (lambda: modegan.gradient_penalty(torch.detach, X, X), "not connected"),
     (lambda: modegan.r1_penalty(X.sum(), X), "requires_grad=False"),
     (lambda: ClassGroupedSampler(LABELS, 5), "got 5"),
+    (lambda: ClassGroupedSampler(LABELS, 4.0), "got 4.0"),
     (lambda: ClassGroupedSampler([3, 3, 8], 2), "class 8 has 1"),
     (lambda: ClassGroupedSampler([0.5, 0.5], 2), "torch.float32"),
     (lambda: ClassGroupedSampler([], 2), "(0,)"),
@@ -87,31 +88,3 @@ ERRORS = [
 def test_error_names_the_value(call, words):
     with pytest.raises((ValueError, TypeError), match=re.escape(words)):
         call()
-
-
-def spoiled(arg):
-    """Versions of an op's argument that its kernel must not trust."""
-    if isinstance(arg, list) and arg:
-        yield from ([], arg[:1])
-        yield from ([*arg[:-1], last] for last in spoiled(arg[-1]))
-    elif torch.is_tensor(arg):
-        yield from (arg.int(), arg[None], arg.flatten()[:0], arg.flatten()[0], arg.flatten()[1:])
-    elif type(arg) is int:
-        yield from (-1, 0, 2**62)
-
-
-@each(SMALL)
-def test_registered_ops_check_their_own_arguments(case, path):
-    if path == "reference":
-        pytest.skip("the reference calls no registered op")
-    with Calls() as calls:
-        derivatives(case, case.inputs(), 2)
-    for op, args in dict(calls.seen).items():
-        refused = 0
-        for i, arg in enumerate(args):
-            for bad in spoiled(arg):
-                try:
-                    op(*args[:i], bad, *args[i + 1 :])
-                except (ValueError, NotImplementedError):  # The latter if no tensor is left.
-                    refused += 1
-        assert refused >= 2

@@ -1,17 +1,14 @@
 """The modules, and the inputs that break them elsewhere."""
 
-import copy
 import math
-import pickle
 
-import onnxruntime
 import pytest
 import torch
 import torch.nn.functional as F
 from cases import Calls, assert_near
+from networks import Layers, dcgan_init
 from torch import nn
 from torch.nn.utils import parametrizations
-from torch.utils.checkpoint import checkpoint
 
 import modegan
 from modegan import (
@@ -41,89 +38,13 @@ EQUALIZED = {
 equalized = pytest.mark.parametrize("make, shape, plain", EQUALIZED.values(), ids=EQUALIZED)
 
 
-class Everything(nn.Module):
-    def __init__(self, bias=True):
-        super().__init__()
-        self.head = nn.Sequential(
-            InstanceNoise(0.1),
-            modegan.EqualizedLinear(4, 4, bias=bias),
-            modegan.EqualizedConv2d(3, 8, 1, bias=bias),
-            ResizeConv2d(8, 8, bias=bias, mode="bilinear", padding_mode="replicate"),
-            PixelNorm(negative_slope=0.2),
-            modegan.EqualizedResizeConv2d(8, 4, bias=bias),
-            SelfAttention2d(4),
-            MinibatchStdDev(2),
-        )
-        nn.init.ones_(self.head[-2].gamma)
-        self.norm, self.stddev = ConditionalBatchNorm2d(5, 3), MinibatchStdDev()
-
-    def forward(self, x, labels):
-        return self.stddev(self.norm(self.head(x), labels), labels)
-
-
-def example():
-    return torch.randn(5, 3, 2, 4), torch.tensor([2, 0, 2, 1, 0])
-
-
-def dcgan_init(module):
-    name = type(module).__name__
-    if "Conv" in name or "Linear" in name:
-        module.weight.data.normal_(0, 0.02)
-    elif "BatchNorm" in name:
-        nn.init.normal_(module.weight, 1, 0.02)
-        nn.init.zeros_(module.bias)
-
-
-@pytest.mark.parametrize("bias", [True, False])
-def test_copies_after_a_forward_pass(bias):
-    model, inputs = Everything(bias), example()
-    model.apply(dcgan_init)
-    model(*inputs).sum().backward()
-    loaded = Everything(bias)
-    loaded.load_state_dict(model.state_dict())
-    for other in (copy.deepcopy(model), pickle.loads(pickle.dumps(model)), loaded):
-        assert torch.equal(other.eval()(*inputs), model.eval()(*inputs))
-
-
 def test_empty_batch(path):
-    model = Everything()
+    model = Layers()
     x = torch.zeros(0, 3, 2, 4, requires_grad=True)
     y = model(x, torch.zeros(0, dtype=torch.int64))
     y.sum().backward()
     assert (y.shape, x.grad.shape) == ((0, 6, 8, 16), x.shape)
     assert not any(p.grad.any() for p in model.parameters())
-
-
-def test_checkpointing_and_inference_mode():
-    model, inputs = Everything().eval(), example()
-    plain, recomputed = model(*inputs), checkpoint(model, *inputs, use_reentrant=False)
-    grads = [
-        torch.autograd.grad(y.sin().sum(), list(model.parameters())) for y in (plain, recomputed)
-    ]
-    torch.testing.assert_close(*grads)
-    with torch.inference_mode():
-        torch.testing.assert_close(model(*inputs), plain)
-
-
-def test_meta_device():
-    y = Everything().to("meta")(*[x.to("meta") for x in example()])
-    assert y.is_meta and y.shape == (5, 6, 8, 16)
-
-
-def test_compiles_whole_with_dynamic_shapes():
-    model, (x, labels) = Everything().eval(), example()
-    compiled = torch.compile(model, fullgraph=True, dynamic=True, backend="aot_eager")
-    for n in (5, 4):
-        torch.testing.assert_close(compiled(x[:n], labels[:n]), model(x[:n], labels[:n]))
-
-
-def test_onnx_export(tmp_path):
-    model, inputs = Everything().eval(), example()
-    torch.onnx.export(model, inputs, tmp_path / "model.onnx", verbose=False)
-    session = onnxruntime.InferenceSession(tmp_path / "model.onnx")
-    x, labels = torch.randn(5, 3, 2, 4), torch.tensor([1, 1, 1, 0, 0])
-    (got,) = session.run(None, {"x": x.cpu().numpy(), "labels": labels.cpu().numpy()})
-    torch.testing.assert_close(torch.tensor(got), model(x, labels), rtol=1e-4, atol=1e-4)
 
 
 def test_resize_conv_takes_the_place_of_a_conv():

@@ -23,13 +23,20 @@ class _Equalized(nn.Module):
     bias: Any  # A tensor or None, which nn.Linear and nn.Conv2d declare differently.
 
     def __init__(
-        self, *args: Any, gain: float = math.sqrt(2), lr_multiplier: float = 1.0, **kwargs: Any
+        self,
+        *args: Any,
+        gain: float = math.sqrt(2),
+        lr_multiplier: float = 1.0,
+        device: torch.device | str | None = None,
+        **kwargs: Any,
     ) -> None:
         if not lr_multiplier > 0:
             raise ValueError(f"lr_multiplier must be positive, got {lr_multiplier}")
         self.gain, self.lr_multiplier = gain, lr_multiplier  # The base class initialises with them.
+        if device is not None:  # It is spelled out because skip_init reads the signature.
+            kwargs["device"] = device
         super().__init__(*args, **kwargs)
-        self.scale = gain * lr_multiplier / math.sqrt(math.prod(self.weight.shape[1:]))
+        self.scale = gain * lr_multiplier / math.sqrt(math.prod(self.weight.shape[1:]) or 1)
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.lr_multiplier)

@@ -1,9 +1,12 @@
 """Gradient penalties for the critic. Each takes one norm for each sample, of any rank."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_map_only
 
 from modegan.ops.tensors import check_device, check_float, flatten, widen
 
@@ -22,10 +25,12 @@ def gradient_penalty(critic: Callable[[Tensor], Tensor], real: Tensor, fake: Ten
     if real.shape != fake.shape:
         raise ValueError(f"fake needs real's shape, {tuple(real.shape)}, got {tuple(fake.shape)}")
     dtype = torch.promote_types(real.dtype, fake.dtype)
-    share = torch.rand(len(real), *[1] * (real.dim() - 1), dtype=dtype, device=real.device)
-    points = torch.lerp(fake.detach().to(dtype), real.detach().to(dtype), share).requires_grad_()
-    with torch.enable_grad():
-        gradient = _gradient(critic(points), points)
+    share = torch.rand(real.shape[0], *[1] * (real.dim() - 1), dtype=dtype, device=real.device)
+    points = torch.lerp(fake.detach().to(dtype), real.detach().to(dtype), share)
+    if torch.compiler.is_dynamo_compiling():  # A compiled graph has no second derivative.
+        gradient = torch.compiler.disable(_gradient_at)(critic, points)
+    else:
+        gradient = _gradient_at(critic, points)
     # Unlike sqrt(sum of squares), this norm has a finite derivative at zero.
     return _mean((torch.linalg.vector_norm(gradient, dim=1) - 1).square())
 
@@ -45,17 +50,41 @@ def r1_penalty(scores: Tensor, inputs: Tensor) -> Tensor:
     return _mean(_gradient(scores, inputs).square().sum(1))
 
 
+def _gradient_at(critic: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+    """Works in a validation loop too, where autograd is off."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), _CloneInferenceTensors():
+            return _gradient_at(critic, points.clone())
+    with torch.enable_grad():
+        return _gradient(critic(points.requires_grad_()), points)
+
+
+class _CloneInferenceTensors(TorchFunctionMode):
+    """Autograd refuses to save them, and a critic may have been bound to some, such as labels."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        args, kwargs = tree_map_only(
+            Tensor, lambda x: x.clone() if x.is_inference() else x, (args, kwargs or {})
+        )
+        return func(*args, **kwargs)
+
+
 def _gradient(scores: Tensor, inputs: Tensor) -> Tensor:
     check_float("the critic's scores", scores, 0)
+    # Inside torch.compile, torch 2.11 always says that it is exporting.
+    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+        raise RuntimeError("a gradient penalty cannot be exported: it runs a backward pass")
     gradient = None
     if scores.requires_grad:
+        # Inside a compiled step, scores.sum() would be a graph with no second derivative.
         (gradient,) = torch.autograd.grad(
-            scores.sum(), inputs, create_graph=True, allow_unused=True
+            scores, inputs, torch.ones_like(scores), create_graph=True, allow_unused=True
         )
     if gradient is None:
-        raise ValueError("the scores are not connected to the inputs: was one of them detached?")
+        causes = "was one of them detached, or scored under no_grad or inference_mode?"
+        raise ValueError(f"the scores are not connected to the inputs: {causes}")
     return flatten(widen(gradient))
 
 
 def _mean(values: Tensor) -> Tensor:
-    return values.mean() if len(values) else values.sum()
+    return values.mean() if values.shape[0] else values.sum()

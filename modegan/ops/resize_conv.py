@@ -93,7 +93,7 @@ def check_resize(
 ) -> None:
     pair = isinstance(scale_factor, (tuple, list)) and len(scale_factor) == 2
     for scale in scale_factor if pair else (scale_factor,):  # type: ignore[union-attr]
-        if not (isinstance(scale, (int, float)) and scale > 0):
+        if not (isinstance(scale, (int, float)) and 0 < scale < float("inf")):
             wanted = "one or two positive numbers"
             raise ValueError(f"scale_factor must be {wanted}, got {scale_factor!r}")
     if mode not in ("nearest", "bilinear"):

@@ -92,7 +92,9 @@ def empty(like: Tensor, shape: Sequence[int], channels_last: bool) -> Tensor:
 def group_ids(labels: Tensor) -> Tensor:
     """Numbers the distinct labels 0, 1, ... in ascending order, with no data-dependent shape."""
     ordered, order = labels.sort()
-    steps = (ordered != torch.cat([ordered[:1], ordered[:-1]])).long()
+    # A slice of n - 1 labels would keep an exported graph from taking a batch of 2.
+    before = (torch.arange(labels.shape[0], device=labels.device) - 1).clamp_min(0)
+    steps = (ordered != ordered[before]).long()
     return torch.zeros_like(labels).scatter(0, order, steps.cumsum(0))
 
 
