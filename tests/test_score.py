@@ -182,3 +182,12 @@ def test_bad_input_is_named(line, message, score, tmp_path):
     np.savez("moments.npz", mu=np.zeros(2), sigma=np.eye(2))
     with pytest.raises(SystemExit, match=message):
         score(f"{line} --features pixels")
+
+
+def test_large_images_after_small_ones_come_in_small_batches(tmp_path, monkeypatch):
+    monkeypatch.setattr(sources, "_BATCH_BYTES", 2**16)
+    monkeypatch.setattr(sources.os, "cpu_count", lambda: 2)
+    write(tmp_path, [*noisy("red", 9, 0), *np.zeros((40, 128, 128, 3), "u1")])
+    batches = [batch for batch, _ in sources.open_source(tmp_path).batches]
+    assert sum(map(len, batches)) == 49
+    assert max(sum(image.nbytes for image in batch) for batch in batches) < 2**17

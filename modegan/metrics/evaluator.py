@@ -1,6 +1,7 @@
 """Scores streams of images."""
 
 import json
+import threading
 import unicodedata
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -19,6 +20,9 @@ from modegan.metrics.extractors import GIVEN, Path
 from modegan.metrics.images import Album, as_bytes
 from modegan.metrics.samples import Array, metric
 from modegan.metrics.sides import Origin, Side
+
+# Evaluators may share a network, whose mode an update switches. A lock of their own would not copy.
+_UPDATING = threading.RLock()
 
 
 class Evaluator(Metric):
@@ -87,7 +91,13 @@ class Evaluator(Metric):
         if real and self._loaded is not None:
             raise ValueError("the real statistics were loaded from a file, and take no more images")
         side = "real" if real else "fake"
-        rows, batch = self._rows(side, images, _checked_range(value_range or self.value_range))
+        value_range = _checked_range(value_range or self.value_range)
+        with _UPDATING:
+            self._add(side, *self._rows(side, images, value_range), labels)
+
+    def _add(
+        self, side: str, rows: Tensor, batch: Tensor | list[Tensor] | None, labels: Any
+    ) -> None:
         names = [None] * len(rows) if labels is None else _names(labels, len(rows))
         if not len(rows):
             return

@@ -15,6 +15,7 @@ from modegan.metrics.samples import as_tensor, members, metric, spans
 DINOV2 = "vit_small_patch14_dinov2.lvd142m"
 GIVEN = "given"  # The name for features that the user has extracted.
 PIXELS_SIDE = 32
+_MOST_RESIZED = 2**25  # About how many values are held as floats at their full size.
 Path = str | os.PathLike[str]
 
 
@@ -54,7 +55,11 @@ class Extractor:
         # A CPU is fastest while a network's activations stay in cache.
         step, parts = 4 if device.type == "cpu" and self.name != "pixels" else 64, []
         for batch in (images[span] for span in spans(len(images), step)):
-            sizes = members(image.shape for image in batch).values()
+            sizes = [
+                alike[span]
+                for shape, alike in members(image.shape for image in batch).items()
+                for span in spans(len(alike), _MOST_RESIZED // shape.numel() + 1)
+            ]
             inputs = [self.prepare(torch.stack([batch[i] for i in s]).to(device)) for s in sizes]
             rows = torch.cat([self._run(x) for x in ([torch.cat(inputs)] if self.ours else inputs)])
             parts.append(rows[torch.tensor([i for s in sizes for i in s], device="cpu").argsort()])

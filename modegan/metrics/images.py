@@ -11,6 +11,7 @@ from torch import Tensor
 from modegan.metrics.samples import Array, as_tensor
 
 PICTURE_SIDE = 64
+MOST_PIXELS = 178_956_970  # Of one image. Pillow refuses a file with more.
 
 
 def as_bytes(name: str, images: Array, value_range: tuple[float, float]) -> Tensor:
@@ -27,6 +28,8 @@ def as_bytes(name: str, images: Array, value_range: tuple[float, float]) -> Tens
     if len(shape) == 3 and 3 in (shape[0], shape[2]):
         advice = "Give a batch of grey images a channel axis"
         raise ValueError(f"{name} must be a batch, but {shape} may be one colour image. {advice}")
+    if x.shape[2] * x.shape[3] > MOST_PIXELS:
+        raise ValueError(f"{name} may have {MOST_PIXELS:,} pixels each, got shape {shape}")
     if x.is_floating_point():
         low, high = value_range
         levels = (x.float() - low).mul_(255 / (high - low)).round_()

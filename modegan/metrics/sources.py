@@ -3,6 +3,7 @@
 import math
 import os
 import zipfile
+from collections import deque
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
@@ -14,6 +15,7 @@ from typing import IO, Any
 import numpy as np
 from PIL import Image, ImageOps
 
+from modegan.metrics.images import MOST_PIXELS
 from modegan.metrics.samples import as_labels, spans
 from modegan.metrics.sides import reading
 
@@ -79,6 +81,8 @@ def open_source(path: Path) -> Source:
     with reading(path), _array(path) as (_, (shape, _, dtype), labels):
         if dtype.kind not in "uif" or len(shape) < 2 or 0 in shape:
             raise ValueError(f"it holds no images or features, but {dtype} of shape {shape}")
+        if math.prod(sorted(shape[1:])[-2:]) > MOST_PIXELS:
+            raise ValueError(f"an image may have {MOST_PIXELS:,} pixels, got shape {shape}")
         if labels is not None:
             labels = labels[:, 0] if labels.shape == (shape[0], 1) else labels
             labels = as_labels("its labels", labels, shape[0])
@@ -86,17 +90,26 @@ def open_source(path: Path) -> Source:
 
 
 def _decoded(files: list[tuple[Path, str | None]]) -> Iterator[tuple[Any, Any]]:
-    def decode(paths: list[Path]) -> list[np.ndarray]:
-        return [np.array(read_image(path)) for path in paths]
-
     threads = min(os.cpu_count() or 1, 8)
+
+    def decode(paths: Iterator[Path], ready: deque[np.ndarray]) -> None:
+        """Tops up one thread's share of a batch, which is short if the images are large."""
+        room = _BATCH_BYTES // threads - sum(image.nbytes for image in ready)
+        while room > 0 and len(ready) < _BATCH // threads and (path := next(paths, None)):
+            ready.append(np.array(read_image(path)))
+            room -= ready[-1].nbytes
+
     with ThreadPoolExecutor(threads) as pool:
         for label, run in groupby(files, lambda file: file[1]):
-            paths, start, step = [path for path, _ in run], 0, threads
-            while start < len(paths):
-                batch = paths[start : start + step]
-                parts = pool.map(decode, [batch[s] for s in spans(len(batch), -(-step // threads))])
-                images = [image for part in parts for image in part]
+            paths, done = [path for path, _ in run], 0
+            shares = [iter(paths[first::threads]) for first in range(threads)]
+            queues: list[deque[np.ndarray]] = [deque() for _ in shares]
+            while done < len(paths):
+                list(pool.map(decode, shares, queues))
+                images = []
+                while queue := queues[done % threads]:  # In the files' order.
+                    images.append(queue.popleft())
+                    done += 1
                 alike = len({image.shape for image in images}) == 1
                 labels = None if label is None else [label] * len(images)
                 yield (
@@ -105,9 +118,6 @@ def _decoded(files: list[tuple[Path, str | None]]) -> Iterator[tuple[Any, Any]]:
                     else [image.transpose(2, 0, 1) for image in images],
                     labels,
                 )
-                # The largest image so far sets the size of the next batch.
-                fitting = _BATCH_BYTES // max(image.nbytes for image in images)
-                start, step = start + step, min(_BATCH, max(threads, fitting))
 
 
 @contextmanager
