@@ -57,8 +57,20 @@ def find_torch() -> Path | None:
     spec = importlib.util.find_spec("torch")
     folders = [Path(spec.origin).parent] if spec and spec.origin else []
     sites = [sysconfig.get_path("platlib"), *site.getsitepackages(), site.getusersitepackages()]
+    if "UV" in os.environ:  # uv builds in its own environment. The active one is next on PATH.
+        roots = [Path(entry).parent for entry in os.get_exec_path()[1:]]
+        active = [root for root in roots if (root / "pyvenv.cfg").exists()][:1]
+        sites += [str(s) for root in active for s in root.glob("lib/python3*/site-packages")]
     folders += [Path(folder, "torch") for folder in sites]
-    return next((f for f in folders if (f / "include/torch/csrc/stable/device.h").exists()), None)
+    return next(filter(is_recent_torch, folders), None)
+
+
+def is_recent_torch(folder: Path) -> bool:
+    """An older one is about to be replaced, perhaps by one for another CUDA."""
+    if not (folder / "include").is_dir():
+        return False
+    version = runpy.run_path(str(folder / "version.py"))["__version__"]
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 11)
 
 
 def find_nvcc(torch: Path) -> str | None:

@@ -4,9 +4,11 @@ import os
 import shutil
 import subprocess
 import sys
+import venv
 from pathlib import Path
 
 import pytest
+import setuptools
 import torch
 
 import modegan
@@ -66,6 +68,8 @@ def test_install_without_a_compiler_warns_once_at_first_use(source):
     assert result.returncode == 0
     assert result.stderr.startswith("imported None\n")
     assert result.stderr.count("install g++") == 1
+    assert (source.parent / "site/modegan/py.typed").exists()
+    assert "Tag: py3-none-" in next(source.parent.glob("site/*.dist-info/WHEEL")).read_text()
 
 
 def test_a_compiler_that_fails_fails_the_install(source):
@@ -79,6 +83,28 @@ def test_install_with_a_compiler_is_native_inside_the_checkout_and_out(source):
     for folder in (source, source.parent / "site"):
         result = python("-c", PROGRAM, cwd=folder)
         assert (result.returncode, result.stderr) == (0, f"imported {modegan.build_info().cpu}\n")
+
+
+@pytest.mark.parametrize("version, asked", [("2.13.0+cpu", []), ("2.10.0", ["torch>=2.11"])])
+def test_under_uv_only_a_missing_or_old_torch_is_fetched_for_the_build(source, version, asked):
+    build, active = source.parent / "build", source.parent / "active"
+    venv.create(active)
+    venv.create(build)  # As uv does it, with setuptools and without torch.
+    for pattern in "setuptools*", "_distutils_hack":
+        for found in Path(setuptools.__file__).parents[1].glob(pattern):
+            (next(build.glob("lib/*/site-packages")) / found.name).symlink_to(found)
+    (folder := active / "lib/python3.11/site-packages/torch").joinpath("include").mkdir(
+        parents=True
+    )
+    (folder / "version.py").write_text(f"__version__ = {version!r}")
+    path = os.pathsep.join(
+        [str(build / "bin"), "/usr/bin", str(active / "bin"), os.environ["PATH"]]
+    )
+    program = "from setuptools.build_meta import *; print(get_requires_for_build_wheel())"
+    output = subprocess.check_output(
+        [build / "bin/python", "-c", program], cwd=source, env={"PATH": path, "UV": "uv"}, text=True
+    )
+    assert output.splitlines()[-1] == str(asked)
 
 
 def test_an_unknown_cuda_architecture_is_named(source):
