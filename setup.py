@@ -14,6 +14,7 @@ import sysconfig
 from pathlib import Path
 
 from setuptools import Extension, setup
+from setuptools.command.bdist_wheel import bdist_wheel
 from setuptools.command.build_ext import build_ext
 
 ROOT = Path(__file__).resolve().parent
@@ -56,8 +57,20 @@ def find_torch() -> Path | None:
     spec = importlib.util.find_spec("torch")
     folders = [Path(spec.origin).parent] if spec and spec.origin else []
     sites = [sysconfig.get_path("platlib"), *site.getsitepackages(), site.getusersitepackages()]
+    if "UV" in os.environ:  # uv builds in its own environment. The active one is next on PATH.
+        roots = [Path(entry).parent for entry in os.get_exec_path()[1:]]
+        active = [root for root in roots if (root / "pyvenv.cfg").exists()][:1]
+        sites += [str(s) for root in active for s in root.glob("lib/python3*/site-packages")]
     folders += [Path(folder, "torch") for folder in sites]
-    return next((f for f in folders if (f / "include/torch/csrc/stable/device.h").exists()), None)
+    return next(filter(is_recent_torch, folders), None)
+
+
+def is_recent_torch(folder: Path) -> bool:
+    """An older one is about to be replaced, perhaps by one for another CUDA."""
+    if not (folder / "include").is_dir():
+        return False
+    version = runpy.run_path(str(folder / "version.py"))["__version__"]
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= (2, 11)
 
 
 def find_nvcc(torch: Path) -> str | None:
@@ -170,14 +183,20 @@ class NinjaBuild(build_ext):
         folder, nvcc = Path(self.build_temp), find_nvcc(torch)
         folder.mkdir(parents=True, exist_ok=True)
         (folder / "build.ninja").write_text(ninja_file(compiler, torch, nvcc), encoding="utf-8")
-        subprocess.run(["ninja", "-C", folder], check=True)
+        jobs = ["-j", os.environ["MAX_JOBS"]] if os.environ.get("MAX_JOBS") else []
+        subprocess.run(["ninja", "-C", folder, *jobs], check=True)
         for package in packages:
             for name in (CPU, CUDA) if nvcc else (CPU,):
                 shutil.copy(folder / name, package)
 
 
+class AnyPythonWheel(bdist_wheel):
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]  # The libraries do not link to Python.
+
+
 setup(
     ext_modules=[Extension("modegan.libmodegan_cpu", sources=[])],  # Makes the wheel a binary one.
-    cmdclass={"build_ext": NinjaBuild},
+    cmdclass={"build_ext": NinjaBuild, "bdist_wheel": AnyPythonWheel},
     setup_requires=["torch>=2.11"] if find_compiler() and not find_torch() else [],
 )
