@@ -109,14 +109,22 @@ struct Contrasts {
   constexpr int64_t side() const { return draws.count * draws.batch - (labels ? 1 : draws.batch); }
 };
 
-struct Mmm {
-  Contrasts fake, real;  // Without real data, real.draws.count is 0.
-  double eps;
-  void *loss, *grad_gram;
+// The gradient of the fake contrasts is 2 / features times `mixing` times the contrasts of both
+// sides. `mixing` is [fake.side()][side()], with real's columns from fake.side() on.
+struct MmmSides {
+  Contrasts fake, real;  // In one wide type. Without real data, `real` is all zeros.
+
+  constexpr bool has_real() const { return real.draws.count > 0; }
+  constexpr int64_t side() const { return fake.side() + real.side(); }
 };
 
-struct MmmBackward : Contrasts {
-  const void *grad, *grad_gram;
+struct Mmm : MmmSides {
+  double eps, alignment;
+  void *loss, *mixing;
+};
+
+struct MmmBackward : MmmSides {
+  const void *grad, *mixing;
   Buffers grad_draws;
 };
 

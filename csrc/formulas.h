@@ -131,6 +131,20 @@ struct Helmert {
   }
 };
 
+// Takes one eigenvector of the real contrasts' Gram matrix, from a group's first contrast on. Calls
+// f(member, term) with its term of the sum whose inverse is what the other samples leave of that
+// member's minor mode unexplained. `weight` is 1 / (eigenvalue + ridge).
+template <class A, class F>
+MODEGAN_SHARED void for_each_precision(const A* vector, int64_t members, A weight, F f) {
+  const A kept = 1 - A(1) / members, scale = members > 1 ? weight / (kept * kept) : 0;
+  A owed = 0;
+  for (int64_t k = members - 1; k > 0; --k) {
+    const A component = Helmert<A>(k).gradient(vector[k - 1], owed);
+    f(k, scale * component * component);
+  }
+  f(0, scale * owed * owed);
+}
+
 // slope times the derivative of |x - y| by x. A NaN slope stays NaN.
 template <class V>
 MODEGAN_SHARED V distance_gradient(V x, V y, V slope) {
@@ -168,12 +182,38 @@ MODEGAN_SHARED double seeking_loss(const DrawPairs& args, int64_t condition, F o
   return loss;
 }
 
-// The MMM loss from the eigenvalues fake(k) and real(k), largest first. Calls on_slope(k, slope)
+constexpr double kTie = 1e-4, kTiny = 1e-30;
+
+// The second term of the MMM loss. The traces are those of the two Gram matrices, and `along` is
+// the part of fake's that real's span explains.
+struct Misalignment {
+  double trace, real_trace, ridge;
+  int64_t rank, real_rank;
+  double loss = 0, by_along = 0, by_trace = 0;
+
+  MODEGAN_SHARED Misalignment(double trace, int64_t rank, double real_trace, int64_t real_rank,
+                              double eps)
+      : trace(trace),
+        real_trace(real_trace),
+        ridge(eps * eps * real_trace / real_rank + kTiny),
+        rank(rank),
+        real_rank(real_rank) {}
+
+  MODEGAN_SHARED void finish(double along, double unexplained, double weight) {
+    const double floor = ridge * rank, real_whole = real_trace + ridge * real_rank;
+    const double wanted = 1 - unexplained / real_whole;
+    const double ratio = wanted * (trace + floor) / (along + floor);
+    if (wanted <= kTie || ratio <= std::exp(kTie)) return;
+    loss = weight * std::log(ratio);
+    by_along = -weight / (along + floor), by_trace = weight / (trace + floor);
+  }
+};
+
+// The first term, from the eigenvalues fake(k) and real(k), largest first. Calls on_slope(k, slope)
 // with its derivative by each of fake's. The reference in modegan/ops/mmm.py explains the steps.
 template <class Fake, class Real, class F>
 MODEGAN_SHARED double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double eps,
                                F on_slope) {
-  constexpr double kTie = 1e-4, kTiny = 1e-30;
   double variance = 0, spread = -1, stretch = 1, total = kTiny, loss = 0;
   const auto stretched = [&](int64_t k) {
     const double value = real((2 * k + 1) * real_rank / (2 * rank)) / (variance + kTiny);

@@ -53,8 +53,25 @@ struct Grouped : DenseDraws {
     check(contrasts.side() > 0 && contrasts.side() <= view.features, name, " needs 1 to ",
           view.features, " contrasts, got ", contrasts.side());
   }
+};
 
-  Sizes square() const { return {contrasts.side(), contrasts.side()}; }
+// Both are read in one layout, so that their features line up.
+struct BothSides {
+  Grouped fake;
+  std::optional<Grouped> real;
+  MmmSides view;
+
+  BothSides(const Tensors& fakes, const std::optional<Tensor>& labels, const Tensors& reals,
+            const std::optional<Tensor>& real_labels, bool channels_last)
+      : fake("fakes", fakes, labels, channels_last), view{fake.contrasts, {}} {
+    if (reals.empty()) return;
+    view.real = real.emplace("reals", reals, real_labels, channels_last).contrasts;
+    check(real->view.features == fake.view.features, "samples of reals need ", fake.view.features,
+          " features, got ", real->view.features);
+    check(real->wide() == fake.wide(), "fakes and reals must both be float64, or neither");
+  }
+
+  Sizes mixing() const { return {view.fake.side(), view.side()}; }
 };
 
 std::shared_ptr<void> enter(const Tensors& fakes) {
@@ -63,28 +80,26 @@ std::shared_ptr<void> enter(const Tensors& fakes) {
 }
 
 std::tuple<Tensor, Tensor> mmm(Tensors fakes, std::optional<Tensor> labels, Tensors reals,
-                               std::optional<Tensor> real_labels, double eps, bool channels_last,
-                               bool real_channels_last) {
+                               std::optional<Tensor> real_labels, double eps, double alignment,
+                               bool channels_last) {
   const auto device = enter(fakes);
-  const Grouped fake("fakes", fakes, labels, channels_last);
-  std::optional<Grouped> real;
-  if (!reals.empty()) real.emplace("reals", reals, real_labels, real_channels_last);
-  const Tensor loss = allocate({}, fake.wide()), grad_gram = allocate(fake.square(), fake.wide());
-  run(Mmm{fake.contrasts, real ? real->contrasts : Contrasts{}, eps, loss.mutable_data_ptr(),
-          grad_gram.mutable_data_ptr()});
-  return {loss, grad_gram};
+  const BothSides sides(fakes, labels, reals, real_labels, channels_last);
+  const Tensor loss = allocate({}, sides.fake.wide());
+  const Tensor mixing = allocate(sides.mixing(), sides.fake.wide());
+  run(Mmm{sides.view, eps, alignment, loss.mutable_data_ptr(), mixing.mutable_data_ptr()});
+  return {loss, mixing};
 }
 
-// `grad_gram` holds all that the kernel needs of the real data. Higher derivatives need it whole.
-Tensors mmm_backward(Tensor grad, Tensor grad_gram, Tensors fakes, std::optional<Tensor> labels,
-                     Tensors, std::optional<Tensor>, double, bool channels_last, bool) {
+Tensors mmm_backward(Tensor grad, Tensor mixing, Tensors fakes, std::optional<Tensor> labels,
+                     Tensors reals, std::optional<Tensor> real_labels, double, double,
+                     bool channels_last) {
   const auto device = enter(fakes);
-  const Grouped fake("fakes", fakes, labels, channels_last);
-  grad = expect("grad", grad, {}, fake.wide());
-  grad_gram = expect("grad_gram", grad_gram, fake.square(), fake.wide());
-  MmmBackward args{fake.contrasts, grad.const_data_ptr(), grad_gram.const_data_ptr(), {}};
-  const Tensors grads = fake.gradients(args.grad_draws);
-  backend::mmm_backward(args, grad_gram);
+  const BothSides sides(fakes, labels, reals, real_labels, channels_last);
+  grad = expect("grad", grad, {}, sides.fake.wide());
+  mixing = expect("mixing", mixing, sides.mixing(), sides.fake.wide());
+  MmmBackward args{sides.view, grad.const_data_ptr(), mixing.const_data_ptr(), {}};
+  const Tensors grads = sides.fake.gradients(args.grad_draws);
+  backend::mmm_backward(args, mixing);
   return grads;
 }
 

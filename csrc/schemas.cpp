@@ -21,9 +21,9 @@ STABLE_TORCH_LIBRARY_FRAGMENT(modegan, m) {
     define(name + "(" + rest + ") -> (Tensor, Tensor)");
     define(name + "_backward(Tensor grad, Tensor " + extra + ", " + rest + ") -> Tensor[]");
   };
-  loss("mmm", "grad_gram",
-       "Tensor[] fakes, Tensor? labels, Tensor[] reals, Tensor? real_labels, float eps, bool "
-       "channels_last, bool real_channels_last");
+  loss("mmm", "mixing",
+       "Tensor[] fakes, Tensor? labels, Tensor[] reals, Tensor? real_labels, float eps, float "
+       "alignment, bool channels_last");
   loss("mode_seeking", "distances",
        "Tensor[] fakes, Tensor[] latents, float eps, bool per_condition, bool channels_last");
 

@@ -91,7 +91,7 @@ class Quickstart(GAN):
 
 def main() -> None:
     parser = training.argument_parser(__doc__, steps=2400, out="runs/quickstart")
-    parser.add_argument("--weight", type=float, default=1.0, help="of MMMLoss (default: 1)")
+    parser.add_argument("--weight", type=float, default=2.0, help="of MMMLoss (default: 2)")
     args = parser.parse_args()
     args.out.mkdir(parents=True, exist_ok=True)
     dataset = data.load(args.data, SIZE, least=Quickstart.per_class)

@@ -97,6 +97,13 @@ def mmm(name, shapes, call):
 LABELS = torch.tensor([7, -2, 7, 2**40, -2, 7])
 REAL = 2 * torch.randn(6, 2, 3, 3, generator=torch.Generator().manual_seed(1)).bfloat16()
 
+
+def flat(x):
+    """Real data, exact in x's type and layout, that varies most in a direction that x misses."""
+    y = x.detach().flip(2)
+    return torch.where(y > 1, y, 2 * y[:, :1, :1, :1])
+
+
 # Small enough for numerical derivatives.
 SMALL = [
     resize("nearest", (2, 3, 3, 2), (2, 3, 3, 3)),
@@ -111,6 +118,7 @@ SMALL = [
     seeking("each", (2, 2, 3, 1), 3, reduction="none"),
     mmm("draws", [(2, 2, 3, 2)] * 3, lambda f, *x: f(list(x))),
     mmm("labels", [(6, 2, 3, 3)], lambda f, x: f(x, LABELS, real=REAL.to(x))),
+    mmm("aligned", [(6, 2, 3, 3)], lambda f, x: f(x, LABELS, real=flat(REAL).to(x))),
 ]
 
 # Awkward sizes that cross the kernels' vectors, blocks, slabs, chunks and threads.
@@ -142,6 +150,11 @@ LARGE = [
     stddev("batch", (37, 17, 9, 7)),
     seeking("large", (5, 3, 41, 47), 4),
     mmm("large", [(7, 3, 41, 47)] * 3, lambda f, *x: f(list(x))),
+    mmm(
+        "large_aligned",
+        [(7, 3, 21, 23)] * 3,
+        lambda f, *x: f(list(x), real=[flat(d) for d in x]),
+    ),
 ]
 
 

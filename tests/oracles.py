@@ -63,19 +63,46 @@ def conditions(samples, labels):
     return [samples] if labels is None else [samples[labels == c] for c in labels.unique()]
 
 
-def squared_singular_values(groups):
+def contrasts(groups):
     # An orthonormal basis of the vectors that sum to zero removes each group's mean, and with it
     # the zero singular values, which have no second derivative.
+    groups = [g.reshape(len(g), -1) for g in groups if len(g)]
     bases = [torch.tensor(scipy.linalg.null_space([[1.0] * len(g)])).T for g in groups]
-    minor = torch.cat([b @ g.reshape(len(g), -1) for b, g in zip(bases, groups, strict=True)])
+    return torch.cat([b @ g for b, g in zip(bases, groups, strict=True)])
+
+
+def squared_singular_values(groups):
+    minor = contrasts(groups)
     return torch.linalg.svdvals(minor) ** 2 / max(minor.shape)
+
+
+def misalignment(fakes, reals, eps):
+    x, y = contrasts(fakes), contrasts(reals)
+    ridge = eps**2 * y.square().sum(1).mean()
+
+    def explained(rows, by):
+        products = by @ rows.T
+        gram = by @ by.T + ridge * torch.eye(len(by), dtype=by.dtype)
+        return (products * torch.linalg.solve(gram, products)).sum()
+
+    held_out = 0
+    for g, group in enumerate(reals):
+        for i, sample in enumerate(group):
+            others = [*reals[:g], torch.cat([group[:i], group[i + 1 :]]), *reals[g + 1 :]]
+            held_out += explained((sample - group.mean(0)).reshape(1, -1), contrasts(others))
+    wanted = held_out / (y.square().sum() + ridge * len(y))
+    share = (explained(x, y) + ridge * len(x)) / (x.square().sum() + ridge * len(x))
+    return (wanted / share).clamp_min(1).log()
 
 
 def mmm_loss(fakes, labels=None, *, real=None, eps=0.01):
     """For real data that is grouped as the fakes are."""
-    own = squared_singular_values(conditions(fakes, labels))
+    fakes = conditions(fakes, labels)
+    own = squared_singular_values(fakes)
     if real is None:
         return -(own + eps**2).sqrt().log().mean()
-    data = squared_singular_values(conditions(real, labels))
+    reals = conditions(real, labels)
+    data = squared_singular_values(reals)
     floor = eps**2 * data.mean()
-    return ((data + floor).sqrt().log() - (own + floor).sqrt().log()).relu().mean()
+    shortfall = ((data + floor).sqrt().log() - (own + floor).sqrt().log()).relu().mean()
+    return shortfall + misalignment(fakes, reals, eps) / 4

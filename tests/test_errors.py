@@ -53,6 +53,7 @@ ERRORS = [
     (lambda: modegan.InstanceNoise(-0.5), "-0.5"),
     (lambda: MMMLoss(form="paper"), "'paper'"),
     (lambda: MMMLoss(reduction="max"), "'max'"),
+    (lambda: MMMLoss(alignment=-1), "got -1"),
     (lambda: MMMLoss()(X, torch.arange(4)), "no label repeats in fakes"),
     (lambda: MMMLoss()([X, X], torch.arange(4), real=X), "no label repeats in real"),
     (lambda: MMMLoss()(X[:1]), "got 1"),

@@ -56,11 +56,30 @@ def test_mmm_prefers_real_images_to_every_kind_of_collapse(path, with_real):
 
 def test_mmm_stops_at_the_diversity_of_the_data(path):
     real = photos(16)
-    for fake in (real, real.flip(0), 1.01 * real, 3 * photos(16)):
+    for fake in (real, real.flip(0), 1.01 * real, 3 * real.roll(1, 0)):
         value, gradient = value_and_gradient(lambda x: MMMLoss()(x, LABELS, real=real), fake)
         assert value == 0
         assert not gradient.any()
+    assert MMMLoss(alignment=0)(3 * photos(16), LABELS, real=real) == 0
     assert MMMLoss()(real / 2, LABELS, real=real).item() == pytest.approx(math.log(2), abs=0.01)
+
+
+def test_mmm_sees_variety_in_the_wrong_directions(path):
+    real = photos(16)
+    scrambled = real.flatten(1)[:, torch.randperm(768)].view_as(real)  # The same singular values.
+    noisy = photos(4)[LABELS] + 2 * real.std() * torch.randn_like(real)
+    for fake in scrambled, noisy:
+        assert MMMLoss(alignment=0)(fake, LABELS, real=real) < 0.01
+        assert MMMLoss()(fake, LABELS, real=real) > math.log(2) / 4  # Under half the data's share.
+
+
+def test_other_real_images_are_aligned(path):
+    """Only holding each real sample out of the span makes this so."""
+    pairs = [(photos(16), photos(16)) for _ in range(20)]
+    full, first = (
+        sum(MMMLoss(alignment=a)(x, LABELS, real=y) for x, y in pairs) / 20 for a in (1, 0)
+    )
+    assert 0 < full - first < 0.05
 
 
 def test_descending_mmm_ends_at_the_data(path):

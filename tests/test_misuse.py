@@ -58,14 +58,14 @@ def mode_seeking(draw, dtype):
 
 
 def mmm(draw, dtype):
-    sides = []
+    sides, channels = [], draw(sizes)
     for least in 1, 0:
-        shape, count = [draw(sizes) % 6, draw(sizes), 17], draw(st.integers(least, 3))
+        shape, count = [draw(sizes) % 6, channels, 17], draw(st.integers(least, 3))
         sides += [
             [tensor(draw, shape, dtype) for _ in range(count)],
             labels(draw, count * shape[0]),
         ]
-    return *sides, 0.01, draw(flags), draw(flags)
+    return *sides, 0.01, 0.25, draw(flags)
 
 
 def resize_conv2d(draw, dtype):

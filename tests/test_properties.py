@@ -184,7 +184,14 @@ def test_mmm(path, m, labels, form, shape, with_real, data):
     torch.manual_seed(data.draw(seeds))
     shapes = [(len(labels), *shape)] * (m if form == "draws" else 1)
     pack = list if form == "draws" else lambda tensors: tensors[0]
-    real = pack([1.2 * torch.randn(s, dtype=torch.float64) for s in shapes]) if with_real else None
+    # With one strong direction, which the fakes lack, the second term counts too.
+    strong = data.draw(st.sampled_from([0, 3])) * torch.randn(
+        len(shapes), len(labels), *[1] * len(shape)
+    )
+    reals = [
+        1.2 * torch.randn(s, dtype=torch.float64) + x for s, x in zip(shapes, strong, strict=True)
+    ]
+    real = pack(reals) if with_real else None
     labels = labels if form == "labels" else None
     case = Case("", "mmm_loss", "", shapes, lambda f, *x: f(pack(x), labels, real=real))
     check(case, torch.float64, path, data)

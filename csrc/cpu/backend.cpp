@@ -26,37 +26,28 @@ Isa best_isa() {
 
 std::atomic<Isa> chosen{best_isa()};
 
-// The eigenvalues of a Gram matrix of contrasts, and on request its eigenvectors, from LAPACK.
+// The eigenvalues and eigenvectors of one side's block of the Gram matrix, from LAPACK.
 struct Eigen {
   Tensor values, vectors;
   Spectrum spectrum;
 
-  Eigen(const Contrasts& contrasts, bool with_vectors) {
-    const int64_t side = contrasts.side();
-    Tensor gram = allocate({side, side}, wide_type(contrasts.draws.dtype));
-    run(ContrastGram{contrasts, gram.mutable_data_ptr(), &spectrum.rank});
-    const int64_t rank = spectrum.rank;
+  Eigen(Tensor gram, int64_t first, int64_t rank) {
     check(rank > 0, "no condition has two samples");
-    spectrum.dtype = dtype_of("gram", gram);
-
     // LAPACK raises on NaN, so NaN goes round it. A Gram matrix is finite if its trace is.
     double trace = 0;
-    with_wide_type(spectrum.dtype, [&]<class A>(A) {
+    with_wide_type(dtype_of("gram", gram), [&]<class A>(A) {
       const A* entries = (const A*)gram.const_data_ptr();
-      for (int64_t i = 0; i < rank; ++i) trace += entries[i * side + i];
+      const int64_t step = gram.size(0) + 1;
+      for (int64_t i = first; i < first + rank; ++i) trace += entries[i * step];
     });
+    for (int d = 0; d < 2; ++d) gram = torch::stable::narrow(gram, d, first, rank);
     if (!std::isfinite(trace)) torch::stable::zero_(gram);
-    for (int d = 0; d < 2 && rank < side; ++d) gram = torch::stable::narrow(gram, d, 0, rank);
-    if (with_vectors) {
-      const auto results = aten<2>("linalg_eigh", "", gram, std::string("L"));
-      values = results[0];
-      vectors = expect("vectors", torch::stable::transpose(results[1], 0, 1), {rank, rank},
-                       gram.scalar_type());
-    } else {
-      values = aten("linalg_eigvalsh", "", gram, std::string("L"))[0];
-    }
+    const auto results = aten<2>("linalg_eigh", "", gram, std::string("L"));
+    values = results[0];
+    vectors = expect("vectors", torch::stable::transpose(results[1], 0, 1), {rank, rank},
+                     gram.scalar_type());
     if (!std::isfinite(trace)) torch::stable::fill_(values, NAN);
-    spectrum.values = values.const_data_ptr();
+    spectrum = {values.const_data_ptr(), vectors.const_data_ptr(), rank};
   }
 };
 
@@ -105,11 +96,14 @@ template void run(const ModeSeekingBackward&);
 
 template <>
 void run(const Mmm& args) {
+  const Tensor gram = allocate({args.side(), args.side()}, wide_type(args.fake.draws.dtype));
+  int64_t ranks[2];
+  run(cpu::ContrastGram{args, gram.mutable_data_ptr(), ranks});
+  const cpu::Eigen own(gram, 0, ranks[0]);
   std::optional<cpu::Eigen> data;
-  if (args.real.draws.count > 0) data.emplace(args.real, false);
-  const cpu::Eigen own(args.fake, true);
-  run(cpu::MmmLoss{args, own.spectrum, data ? data->spectrum : cpu::Spectrum{},
-                   own.vectors.const_data_ptr()});
+  if (args.has_real()) data.emplace(gram, ranks[0], ranks[1]);
+  run(cpu::MmmLoss{args, gram.const_data_ptr(), own.spectrum,
+                   data ? data->spectrum : cpu::Spectrum{}});
 }
 
 void backend::mmm_backward(const MmmBackward& args, const Tensor&) { run(args); }

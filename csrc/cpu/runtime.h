@@ -28,21 +28,20 @@ template <class Args>
 struct Winograd : Args {};
 
 // The steps of the MMM loss on either side of LAPACK. Contrasts fill a matrix's top left corner.
-struct ContrastGram : Contrasts {
-  void* gram;
-  int64_t* rank;  // How many contrasts there are.
+struct ContrastGram : MmmSides {
+  void* gram;      // [side()][side()], with real's contrasts right after the last of fake's.
+  int64_t* ranks;  // How many contrasts each side has.
 };
 
-// Eigenvalues of a Gram matrix, ascending.
+// Of one side's Gram matrix.
 struct Spectrum {
-  DType dtype;
-  const void* values;
+  const void *values, *vectors;  // Ascending, and [eigenvalue][contrast].
   int64_t rank;
 };
 
 struct MmmLoss : Mmm {
+  const void* gram;
   Spectrum own, data;
-  const void* vectors;  // Of own: [eigenvalue][contrast].
 };
 
 }  // namespace modegan::cpu

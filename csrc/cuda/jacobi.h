@@ -27,7 +27,7 @@ MODEGAN_DEVICE void rotate(A& x, A& y, const A* rotation) {
 }
 
 // `matrix` is [size][size] with an even size and a trace of 1. It ends with the eigenvalues on its
-// diagonal. `vectors`, if not null, goes from the identity to [eigenvalue][component].
+// diagonal. `vectors` goes from the identity to [eigenvalue][component].
 template <class A>
 __device__ void diagonalize(A* matrix, A* vectors, A* rotations, int size) {
   constexpr A kRounding = std::numeric_limits<A>::epsilon();
@@ -63,7 +63,6 @@ __device__ void diagonalize(A* matrix, A* vectors, A* rotations, int size) {
         rotate(pp, pq, rotations + 2 * l), rotate(qp, qq, rotations + 2 * l);
         at(matrix, i.p, j.p) = pp, at(matrix, i.p, j.q) = k == l ? 0 : pq;
         at(matrix, i.q, j.q) = qq, at(matrix, i.q, j.p) = k == l ? 0 : qp;
-        if (!vectors) continue;
         rotate(at(vectors, i.p, j.p), at(vectors, i.q, j.p), rotations + 2 * k);
         rotate(at(vectors, i.p, j.q), at(vectors, i.q, j.q), rotations + 2 * k);
       }

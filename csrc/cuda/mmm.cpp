@@ -10,16 +10,25 @@ Tensor multiply(const Tensor& a, const Tensor& b) {
   return aten("mm", "out", a, b, allocate({a.size(0), b.size(1)}, a.scalar_type()))[0];
 }
 
+// The contrasts of the fakes, and below them those of the real data.
 struct Formed {
-  cuda::Grouping grouping;
+  std::vector<cuda::Grouping> groupings;
   Tensor matrix;
 
-  explicit Formed(const Contrasts& args)
-      : grouping(args.labels, args.draws.count * args.draws.batch,
-                 {nullptr, nullptr, args.draws.batch, args.draws.count, args.draws.count, 1,
-                  args.draws.batch}),
-        matrix(allocate({args.side(), args.draws.features}, wide_type(args.draws.dtype))) {
-    run(cuda::FormContrasts{args.draws, grouping.groups, matrix.mutable_data_ptr()});
+  explicit Formed(const MmmSides& args)
+      : matrix(
+            allocate({args.side(), args.fake.draws.features}, wide_type(args.fake.draws.dtype))) {
+    add(args.fake, 0);
+    if (args.has_real()) add(args.real, args.fake.side());
+  }
+
+  void add(const Contrasts& side, int64_t row) {
+    const Draws& draws = side.draws;
+    const cuda::Groups regular{nullptr,     nullptr, draws.batch, draws.count,
+                               draws.count, 1,       draws.batch};
+    groupings.emplace_back(side.labels, draws.count * draws.batch, regular);
+    char* rows = (char*)matrix.mutable_data_ptr() + row * draws.features * matrix.element_size();
+    run(cuda::FormContrasts{draws, groupings.back().groups, rows});
   }
 };
 
@@ -27,25 +36,18 @@ struct Formed {
 
 template <>
 void run(const Mmm& args) {
-  cuda::MmmFromGrams loss{args, {}, {}};
-  std::vector<cuda::Grouping> groupings;
-  Tensors grams;
-  for (int i = 0; i < (args.real.draws.count > 0 ? 2 : 1); ++i) {
-    const Formed formed(i == 0 ? args.fake : args.real);
-    const Tensor gram = multiply(formed.matrix, torch::stable::transpose(formed.matrix, 0, 1));
-    grams.push_back(torch::stable::to(gram, wide_type(args.fake.draws.dtype)));
-    groupings.push_back(formed.grouping);
-    loss.grams[i] = grams[i].const_data_ptr();
-    loss.groups[i] = groupings[i].groups;
-  }
-  run(loss);
+  const Formed formed(args);
+  const Tensor gram = multiply(formed.matrix, torch::stable::transpose(formed.matrix, 0, 1));
+  const cuda::Groups data = args.has_real() ? formed.groupings[1].groups : cuda::Groups{};
+  run(cuda::MmmFromGrams{args, {formed.groupings[0].groups, data}, gram.const_data_ptr()});
 }
 
-void backend::mmm_backward(const MmmBackward& args, const Tensor& grad_gram) {
+void backend::mmm_backward(const MmmBackward& args, const Tensor& mixing) {
   const Formed formed(args);
-  const Tensor mixed = multiply(grad_gram, formed.matrix);
-  run(cuda::SpreadContrasts{
-      {args.draws, formed.grouping.groups, mixed.mutable_data_ptr()}, args.grad, args.grad_draws});
+  const Tensor mixed = multiply(mixing, formed.matrix);
+  run(cuda::SpreadContrasts{{args.fake.draws, formed.groupings[0].groups, mixed.mutable_data_ptr()},
+                            args.grad,
+                            args.grad_draws});
 }
 
 }  // namespace modegan

@@ -65,7 +65,7 @@ template <class A>
 struct Side {
   const A* gram;
   int side, size;  // The second is even.
-  int64_t features;
+  int64_t pitch, features;
   Groups groups;
   A* memory;
 
@@ -102,16 +102,17 @@ decompose(const __grid_constant__ Sides<A> sides, int count) {
     const Side<A>& s = sides.at[task];
     A *matrix = s.working() <= kShared ? shared : s.memory, *vectors = matrix + s.square();
     A trace = 0;
-    for (int64_t i = 0; i < s.side; ++i) trace += s.gram[i * s.side + i];
+    for (int64_t i = 0; i < s.side; ++i) trace += s.gram[i * s.pitch + i];
     const bool usable =
         trace > 0 && trace - trace == 0;  // Otherwise zero times the trace comes out.
     for (int64_t i = threadIdx.x; i < s.square(); i += blockDim.x) {
       const int64_t row = i / s.size, column = i % s.size, high = row > column ? row : column;
-      matrix[i] = usable && high < s.side ? s.gram[high * s.side + row + column - high] / trace : 0;
+      matrix[i] =
+          usable && high < s.side ? s.gram[high * s.pitch + row + column - high] / trace : 0;
       vectors[i] = row == column;
     }
     __syncthreads();
-    diagonalize(matrix, task == 0 ? vectors : nullptr, vectors + s.square(), s.size);
+    diagonalize(matrix, vectors, vectors + s.square(), s.size);
 
     for (int64_t i = threadIdx.x; i < s.size; i += blockDim.x) {
       const A value = matrix[i * s.size + i];
@@ -121,48 +122,106 @@ decompose(const __grid_constant__ Sides<A> sides, int count) {
         place += other > value || (other == value && j < i);
       }
       s.values()[place] = (value > 0 ? value : 0) * (trace / s.features);
-      for (int64_t j = 0; task == 0 && j < s.size; ++j)
+      for (int64_t j = 0; j < s.size; ++j)
         s.vectors()[place * s.size + j] = vectors[i * s.size + j];
     }
     __syncthreads();
   });
 }
 
-// The gradient by the Gram matrix is the sum over eigenvectors v of slope * v v^T.
+// Returns the second term, and writes real's columns of the mixing matrix, whose pitch is the Gram
+// matrix's. `projected` has room for [own.side][data.size].
 template <class A>
-MODEGAN_KERNEL finish(Side<A> own, Side<A> data, double eps, A* loss, A* grad_gram) {
+MODEGAN_DEVICE Misalignment misalignment(const Side<A>& own, int64_t rank, const Side<A>& data,
+                                         int64_t data_rank, const Mmm& args, A* projected) {
+  double trace = 0, real_trace = 0, along = 0, unexplained = 0;
+  for (int64_t k = 0; k < rank; ++k) trace += own.values()[k];
+  for (int64_t k = 0; k < data_rank; ++k) real_trace += data.values()[k];
+  Misalignment term(trace, rank, real_trace, data_rank, args.eps);
+  const auto weight = [&](int64_t k) { return A(1 / (data.values()[k] + term.ridge)); };
+
+  for (int64_t i = threadIdx.x; i < int64_t(own.side) * data.size; i += kThreads) {
+    const int64_t k = i % data.size;
+    const A* cross = own.gram + i / data.size * own.pitch + own.side;
+    A product = 0;
+    for (int64_t c = 0; c < data.side; ++c) product += cross[c] * data.vectors()[k * data.size + c];
+    product /= data.features;
+    projected[i] = product * weight(k);
+    along += double(product) * projected[i];
+  }
+  A* precisions = data.memory;  // [sample][eigenvector], in what the diagonalisation worked in.
+  for (int64_t k = threadIdx.x; k < data.size; k += kThreads)
+    for (int64_t slot = 0; slot < data.groups.slots; ++slot)
+      if (const int64_t members = data.groups.count(slot))
+        for_each_precision(data.vectors() + k * data.size + first_row(data.groups, slot) + 1,
+                           members, weight(k), [&](int64_t member, A part) {
+                             precisions[data.groups.member(slot, member) * data.size + k] = part;
+                           });
+  __syncthreads();
+  for (int64_t i = threadIdx.x; i < args.real.draws.count * args.real.draws.batch; i += kThreads) {
+    double precision = 0;
+    for (int64_t k = 0; k < data.size; ++k) precision += precisions[i * data.size + k];
+    unexplained += precision > 0 ? 1 / precision : 0;
+  }
+  along = team_sum(along);
+  term.finish(along, team_sum(unexplained), args.alignment);
+
+  for (int64_t i = threadIdx.x; i < int64_t(own.side) * data.side; i += kThreads) {
+    const int64_t row = i / data.side, column = i % data.side;
+    A sum = 0;
+    for (int64_t k = 0; k < data.size; ++k)
+      sum += projected[row * data.size + k] * data.vectors()[k * data.size + column];
+    ((A*)args.mixing)[row * own.pitch + own.side + column] = term.by_along * sum;
+  }
+  return term;
+}
+
+// The gradient by fake's Gram matrix is the sum over eigenvectors v of slope * v v^T.
+template <class A>
+MODEGAN_KERNEL finish(const __grid_constant__ Sides<A> sides, const __grid_constant__ Mmm args,
+                      A* projected) {
+  const Side<A>&own = sides.at[0], &data = sides.at[1];
   const int64_t rank = own.rank(), data_rank = data.rank();
+  double second = 0, by_trace = 0;
+  if (args.has_real()) {
+    const Misalignment term = misalignment(own, rank, data, data_rank, args, projected);
+    second = term.loss, by_trace = term.by_trace;
+  }
   A* slopes = own.memory;
   if (threadIdx.x == 0)
-    *loss = mmm_loss([&](int64_t k) { return double(own.values()[k]); }, rank,
-                     [&](int64_t k) { return double(data.values()[k]); }, data_rank, eps,
-                     [&](int64_t k, double slope) { slopes[k] = slope; });
+    *(A*)args.loss =
+        second + mmm_loss([&](int64_t k) { return double(own.values()[k]); }, rank,
+                          [&](int64_t k) { return double(data.values()[k]); }, data_rank, args.eps,
+                          [&](int64_t k, double slope) { slopes[k] = slope; });
   __syncthreads();
   for (int64_t i = threadIdx.x; i < int64_t(own.side) * own.side; i += kThreads) {
-    const A *row = own.vectors() + i / own.side, *column = own.vectors() + i % own.side;
-    A sum = 0;
-    for (int64_t k = 0; k < rank; ++k) sum += slopes[k] * row[k * own.size] * column[k * own.size];
-    grad_gram[i] = sum;
+    const int64_t row = i / own.side, column = i % own.side;
+    A sum = row == column ? by_trace : 0;
+    for (int64_t k = 0; k < rank; ++k)
+      sum += slopes[k] * own.vectors()[k * own.size + row] * own.vectors()[k * own.size + column];
+    ((A*)args.mixing)[row * own.pitch + column] = sum;
   }
 }
 
 template <class A>
 void loss_from_grams(const MmmFromGrams& args) {
-  const int count = args.real.draws.count > 0 ? 2 : 1;
+  const int count = args.has_real() ? 2 : 1;
   Sides<A> sides = {};
   for (int i = 0; i < count; ++i) {
     const Contrasts& c = i == 0 ? args.fake : args.real;
-    sides.at[i] = {(const A*)args.grams[i], int(c.side()),  int(round_up(c.side(), 2)),
-                   c.draws.features,        args.groups[i], nullptr};
+    const A* gram = (const A*)args.gram + i * args.fake.side() * (args.side() + 1);
+    sides.at[i] = {gram,        int(c.side()),    int(round_up(c.side(), 2)),
+                   args.side(), c.draws.features, args.groups[i],
+                   nullptr};
   }
+  const Workspace<A> projected(args.fake.side() * sides.at[1].size + 1);
   const Workspace<A> memory(sides.at[0].total() + sides.at[1].total());
   sides.at[0].memory = memory.data();
   sides.at[1].memory = memory.data() + sides.at[0].total();
   const int64_t crossings = std::max(sides.at[0].square(), sides.at[1].square()) / 4;
   launch(decompose<A>, count, std::max(power_of_two(crossings, kEigenThreads), kWarp), sides,
          count);
-  launch(finish<A>, 1, kThreads, sides.at[0], sides.at[1], args.eps, (A*)args.loss,
-         (A*)args.grad_gram);
+  launch(finish<A>, 1, kThreads, sides, Mmm(args), projected.data());
 }
 
 }  // namespace

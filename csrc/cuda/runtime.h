@@ -60,8 +60,8 @@ struct SpreadContrasts : FormContrasts {
 };
 
 struct MmmFromGrams : Mmm {
-  Groups groups[2];      // Of the fake and the real side.
-  const void* grams[2];  // In the fake side's wide type, not yet divided by the features.
+  Groups groups[2];  // Of the fake and the real side.
+  const void* gram;  // Of fake's contrasts and then real's, not yet divided by the features.
 };
 
 // Resize-conv, on either side of cuDNN.

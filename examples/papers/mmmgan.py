@@ -19,7 +19,7 @@ from common.gan import GAN, Terms
 
 from modegan import MMMLoss, ModeSeekingLoss
 
-WEIGHTS = {"none": 0.0, "mode-seeking": 1.0, "printed": 2.0, "mmm": 1.0}
+WEIGHTS = {"none": 0.0, "mode-seeking": 1.0, "printed": 2.0, "mmm": 2.0}
 
 
 class MMMGAN(GAN):

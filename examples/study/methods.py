@@ -99,8 +99,16 @@ class Printed(Added):
 
 
 class MMM(Added):
+    """It is not tuned to a task: these are the recommended weight, a quarter, and four times it."""
+
+    settings, loss = (2.0, 0.5, 8.0), MMMLoss()
+
     def term(self, real: Tensor, fake: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
-        return MMMLoss()(fake, labels, real=real)
+        return self.loss(fake, labels, real=real)
+
+
+class Unaligned(MMM):
+    settings, loss = (2.0,), MMMLoss(alignment=0)
 
 
 RIVALS = {
@@ -110,4 +118,4 @@ RIVALS = {
     "R3GAN": R3GAN,
     "MSGAN": MSGAN,
 }
-METHODS = {**RIVALS, "MMMLoss": MMM}
+METHODS = {**RIVALS, "MMMLoss": MMM, "MMMLoss, alignment=0": Unaligned}

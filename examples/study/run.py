@@ -22,7 +22,6 @@ from common.loop import Loop
 from study.methods import METHODS, RIVALS
 from study.tasks import COUNTED, TASKS, Bench
 
-WEIGHTS = 0.25, 1.0, 4.0  # Of MMMLoss, which is not tuned to a task.
 TUNING_SEED = 100
 TUNED_ON = {"cifar": "cifar", "stacked": "stacked", "healthy": "cifar", "fashion": "cifar"}
 Scores = dict[str, float]
@@ -78,14 +77,14 @@ def study(args: argparse.Namespace, each: Callable[..., Iterable[None]]) -> dict
         ],
     )
     worst_first = sorted(tuning, key=lambda run: -tuning[run]["distance"])
-    best = {(run.task, run.method): run.setting for run in worst_first}
+    best = {(run.task, run.method): [run.setting] for run in worst_first}
     return results(
         "comparing",
         [
             Run(task, method, setting, seed)
             for task in args.tasks
             for method in args.methods
-            for setting in ([best[TUNED_ON[task], method]] if method in rivals else WEIGHTS)
+            for setting in best.get((TUNED_ON[task], method), METHODS[method].settings)
             for seed in range(args.seeds)
         ],
     )

@@ -25,8 +25,10 @@ def _variances(batch: Batch) -> tuple[Tensor, Tensor]:
     return biased * sizes / (sizes - 1).clamp_min(1), sizes - 1
 
 
-def _spectral(fake: Batch, real: Batch | None, eps: float, per_condition: bool) -> Tensor:
-    loss = mmm(fake, real, eps)
+def _spectral(
+    fake: Batch, real: Batch | None, eps: float, alignment: float, per_condition: bool
+) -> Tensor:
+    loss = mmm(fake, real, eps, alignment)
     if not per_condition:
         return loss
     wanted = None
@@ -98,11 +100,13 @@ def _real_batches(
     return [Batch([x.detach() for x in batch.draws], batch.labels) for batch in reals]
 
 
-def _check_options(form: str, reduction: str, eps: float) -> None:
+def _check_options(form: str, reduction: str, eps: float, alignment: float) -> None:
     if form not in ("spectral", "printed"):
         raise ValueError(f"form must be 'spectral' or 'printed', got {form!r}")
     draws.check_reduction(reduction)
     tensors.check_eps(eps)
+    if not alignment >= 0:
+        raise ValueError(f"alignment must not be negative, got {alignment}")
 
 
 def mmm_loss(
@@ -114,10 +118,11 @@ def mmm_loss(
     form: str = "spectral",
     reduction: str = "mean",
     eps: float = 0.01,
+    alignment: float = 0.25,
     across_ranks: bool = False,
 ) -> Tensor:
     """The function behind `MMMLoss`."""
-    _check_options(form, reduction, eps)
+    _check_options(form, reduction, eps, alignment)
     if real is None and real_labels is not None:
         raise ValueError("real_labels was given without real")
     if isinstance(fakes, (list, tuple)) and all(map(torch.is_tensor, fakes)):
@@ -130,20 +135,23 @@ def mmm_loss(
     if form == "printed":
         losses = [_printed(batch, each) for batch in batches]
     elif real is None:
-        losses = [_spectral(batch, None, eps, each) for batch in batches]
+        losses = [_spectral(batch, None, eps, alignment, each) for batch in batches]
     else:
         real_labels = labels if real_labels is None else real_labels
         reals = _real_batches(real, real_labels, batches, across_ranks)
-        losses = [_spectral(*pair, eps, each) for pair in zip(batches, reals, strict=True)]
+        losses = [
+            _spectral(*pair, eps, alignment, each) for pair in zip(batches, reals, strict=True)
+        ]
     return draws.over_scales(losses, reduction)
 
 
 class MMMLoss(nn.Module):
-    """Makes the samples of each condition differ in as many directions as the data's do.
+    """Makes the samples of each condition differ as much as the data's do, and along its lines.
 
     A sample's minor mode is its difference from the mean of its condition. With s the singular
-    values of the batch's minor modes, the loss is the mean of relu(log s_real - log s), which is
-    zero once the fakes are as diverse as `real`. Without `real` it is the mean of -log s.
+    values of the batch's minor modes, and p the share of them in the span of real's, the loss is
+    mean(relu(log s_real - log s)) + alignment * relu(log p_real - log p). It is zero once the
+    fakes are as diverse as `real`. Without `real` it is mean(-log s). Start with a weight of 2.
 
     `fakes` is one of:
         a list of m >= 2 draws (n, ...) for the same n conditions;
@@ -159,6 +167,7 @@ class MMMLoss(nn.Module):
             for the collapsed ones. "mean" and "sum" are their mean and sum.
         eps: s is read as sqrt(s^2 + eps^2), which bounds the loss and its gradient. It is in units
             of real's standard deviation, or without `real` in the samples' own units.
+        alignment: The weight of the second term, which noise cannot satisfy as it can the first.
         across_ranks: Takes the batches of all ranks as one. Each rank must make the call.
 
     >>> real, labels = torch.randn(8, 3, 4, 4), torch.tensor([0, 0, 0, 1, 1, 1, 2, 2])
@@ -168,7 +177,7 @@ class MMMLoss(nn.Module):
     True
     """
 
-    across_ranks = False  # For pickles that lack it.
+    alignment, across_ranks = 0.0, False  # For pickles that lack them.
 
     def __init__(
         self,
@@ -176,11 +185,13 @@ class MMMLoss(nn.Module):
         reduction: str = "mean",
         eps: float = 0.01,
         *,
+        alignment: float = 0.25,
         across_ranks: bool = False,
     ) -> None:
         super().__init__()
-        _check_options(form, reduction, eps)
-        self.form, self.reduction, self.eps, self.across_ranks = form, reduction, eps, across_ranks
+        _check_options(form, reduction, eps, alignment)
+        self.form, self.reduction, self.eps = form, reduction, eps
+        self.alignment, self.across_ranks = alignment, across_ranks
 
     def forward(
         self,
@@ -198,9 +209,10 @@ class MMMLoss(nn.Module):
             form=self.form,
             reduction=self.reduction,
             eps=self.eps,
+            alignment=self.alignment,
             across_ranks=self.across_ranks,
         )
 
     def extra_repr(self) -> str:
         options = f"form={self.form!r}, reduction={self.reduction!r}, eps={self.eps}"
-        return f"{options}, across_ranks={self.across_ranks}"
+        return f"{options}, alignment={self.alignment}, across_ranks={self.across_ranks}"

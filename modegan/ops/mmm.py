@@ -1,4 +1,4 @@
-"""The MMM loss: how far the singular values of the minor modes fall short of the data's.
+"""The MMM loss: how far the minor modes fall short of the data's, in size and in direction.
 
 A sample's minor mode is its difference from the mean of its condition.
 """
@@ -30,6 +30,11 @@ class Batch(NamedTuple):
             return x, tensors.group_ids(self.labels)
         return x, torch.arange(len(x), device=x.device) % len(self.draws[0])
 
+    def minor_modes(self) -> tuple[Tensor, Tensor, Tensor]:
+        """Returns them as rows, the condition of each, and their degrees of freedom."""
+        x, ids = self.rows()
+        return x - tensors.group_mean(x, ids), ids, len(x) - 1 - ids.max()
+
     def most_directions(self) -> int:
         """The rank that the minor modes can reach, whatever the labels are."""
         n = self.draws[0].shape[0]
@@ -41,12 +46,11 @@ def spectrum(batch: Batch) -> tuple[Tensor, Tensor]:
 
     They are scaled so that the mean of those is the elements' variance within a condition.
     """
-    x, ids = batch.rows()
-    minor = x - tensors.group_mean(x, ids)
-    freedom, features = len(x) - 1 - ids.max(), x.shape[1]
+    x, ids, freedom = batch.minor_modes()
+    features = x.shape[1]
     rank = freedom.clamp_max(features)
     with torch.autocast(x.device.type, enabled=False):
-        gram = minor.T @ minor if features < len(x) else minor @ minor.T
+        gram = x.T @ x if features < len(x) else x @ x.T
     size = gram.detach().trace()
     if features >= len(x):
         # Each condition's mean gives an eigenvalue of zero. Equal eigenvalues have no second
@@ -66,24 +70,52 @@ def shortfall(values: Tensor, wanted: Tensor | None, variance: Tensor | None, ep
     return F.threshold(((wanted + floor).log() - (values + floor).log()) / 2, _TIE, 0)
 
 
+def misalignment(fake: Batch, real: Batch, eps: float) -> Tensor:
+    """relu(log p_real - log p), with p the share of the minor modes that lies in real's span.
+
+    For p_real, each real sample is held out of the span in turn. Projections are ridge regressions.
+    """
+    (x, _, freedom), (y, ids, real_freedom) = fake.minor_modes(), real.minor_modes()
+    total, kept = y.square().sum(), 1 - 1 / tensors.group_sizes(ids).to(y.dtype)
+    ridge = eps**2 * total / real_freedom + _TINY
+    with torch.autocast(x.device.type, enabled=False):
+        few = len(y) <= 2 * y.shape[1]
+        values, vectors = torch.linalg.eigh((y @ y.T if few else y.T @ y).nan_to_num(0, 0, 0))
+        weights = 1 / (values.clamp_min(0) + ridge)
+        if few:
+            along = (x @ y.T @ vectors).square() @ weights
+            precision = (vectors - tensors.group_mean(vectors, ids)).square() @ weights
+        else:
+            along = (x @ vectors).square() @ (values.clamp_min(0) * weights)
+            precision = (kept - (y @ vectors).square() @ weights) / ridge
+    # By Schur's complement, this is what the other samples leave of each one unexplained.
+    unexplained = (kept.square() / precision.clamp_min(_TINY)).sum() - ridge * real_freedom
+    wanted = (total - unexplained) / (total + ridge * real_freedom)
+    # A collapsed generator has no direction to correct, and gets a share of 1.
+    share = (along.sum() + ridge * freedom) / (x.square().sum() + ridge * freedom)
+    return F.threshold(F.threshold(wanted, _TIE, 0).log() - share.log(), _TIE, 0)
+
+
 def reference(
     fakes: list[Tensor],
     labels: Tensor | None,
     reals: list[Tensor],
     real_labels: Tensor | None,
     eps: float,
-    *layouts: bool,
+    alignment: float,
+    channels_last: bool,
 ) -> tuple[Tensor, Tensor]:
-    values, rank = spectrum(Batch(fakes, labels))
+    fake, real = Batch(fakes, labels), Batch([x.detach() for x in reals], real_labels)
+    values, rank = spectrum(fake)
     place = torch.arange(len(values), device=values.device)
     wanted = variance = None
     if len(reals) > 0:
-        data, data_rank = spectrum(Batch([x.detach() for x in reals], real_labels))
-        variance = (data.sum() / data_rank).to(values.dtype)
-        wanted = variance * _at_rank(data / (variance + _TINY), data_rank, place, rank).to(
-            values.dtype
-        )
+        data, data_rank = spectrum(real)
+        variance = data.sum() / data_rank
+        wanted = variance * _at_rank(data / (variance + _TINY), data_rank, place, rank)
     loss = (shortfall(values, wanted, variance, eps) * (place < rank)).sum() / rank
+    if len(reals) > 0 and alignment > 0:
+        loss = loss + alignment * misalignment(fake, real, eps)
     return loss, loss.new_empty(0)
 
 
@@ -101,13 +133,18 @@ def _at_rank(data: Tensor, data_rank: Tensor, place: Tensor, rank: Tensor) -> Te
     return stretched * rank / (stretched.sum() + _TINY)
 
 
-def _fake(fakes: list[Tensor], labels: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
-    """The second output is the loss's gradient by the kernel's Gram matrix."""
-    loss, side = (
-        fakes[0].new_empty((), dtype=tensors.wide_dtype(fakes[0])),
-        Batch(fakes, labels).most_directions(),
-    )
-    return loss, loss.new_empty(side, side)
+def _fake(
+    fakes: list[Tensor],
+    labels: Tensor | None,
+    reals: list[Tensor],
+    real_labels: Tensor | None,
+    *rest: Any,
+) -> tuple[Tensor, Tensor]:
+    """The second output mixes the fake and real contrasts into the gradient of the fake ones."""
+    loss = fakes[0].new_empty((), dtype=tensors.wide_dtype(fakes[0]))
+    side = Batch(fakes, labels).most_directions()
+    real_side = Batch(reals, real_labels).most_directions() if reals else 0
+    return loss, loss.new_empty(side, side + real_side)
 
 
 def _gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
@@ -118,7 +155,7 @@ def _gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
 _backward = Op(
     "mmm_backward",
     lambda grad, _, fakes, *rest: pull_back(reference, grad, fakes, *rest)[: len(fakes)],
-    lambda grad, _, fakes, *rest: [tensors.empty(x, x.shape, rest[-2]) for x in fakes],
+    lambda grad, _, fakes, *rest: [tensors.empty(x, x.shape, rest[-1]) for x in fakes],
 )
 _op = Op("mmm", reference, _fake, _gradient, extra_output=True)
 
@@ -134,12 +171,14 @@ def _suits_kernel(batch: Batch) -> bool:
     return not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
 
 
-def mmm(fake: Batch, real: Batch | None, eps: float) -> Tensor:
+def mmm(fake: Batch, real: Batch | None, eps: float, alignment: float) -> Tensor:
     """Returns the loss of the whole batch. Each side needs a condition with several samples."""
+    suits, wide = _suits_kernel(fake), tensors.wide_dtype(fake.draws[0])
     if real is None:
-        real, suits = Batch([], None), _suits_kernel(fake)
+        real = Batch([], None)
     else:
-        suits = _suits_kernel(fake) and _suits_kernel(real)
-    layouts = [len(b.draws) > 0 and tensors.is_channels_last(b.draws[0]) for b in (fake, real)]
-    op = _op if suits else reference
-    return op(fake.draws, fake.labels, real.draws, real.labels, float(eps), *layouts)[0]
+        suits = suits and _suits_kernel(real)
+        if tensors.wide_dtype(real.draws[0]) != wide:
+            real = Batch([x.to(wide) for x in real.draws], real.labels)
+    options = float(eps), float(alignment), tensors.is_channels_last(fake.draws[0])
+    return (_op if suits else reference)(*fake, *real, *options)[0]
