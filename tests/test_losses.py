@@ -98,7 +98,7 @@ def test_descending_mmm_ends_at_the_data(path):
 def test_mmm_allows_for_a_real_batch_of_another_size(path, fakes, reals):
     def mean_loss(scale):
         losses = [
-            MMMLoss()(
+            MMMLoss(alignment=0)(  # The other term needs no estimate.
                 list(scale * photos(2 * fakes).view(2, fakes, -1)), real=photos(reals).flatten(1)
             )
             for _ in range(10)

@@ -17,6 +17,9 @@ _TINY = 1e-30
 _ONE_BLOCK = 128  # On CUDA one block finds the eigenvalues, in a time cubic in their number.
 
 
+Minor = tuple[Tensor, Tensor, Tensor]  # Minor modes as rows, their conditions, and their freedom.
+
+
 class Batch(NamedTuple):
     """Several draws, grouped by place in the batch, or one draw, grouped by `labels`."""
 
@@ -30,8 +33,7 @@ class Batch(NamedTuple):
             return x, tensors.group_ids(self.labels)
         return x, torch.arange(len(x), device=x.device) % len(self.draws[0])
 
-    def minor_modes(self) -> tuple[Tensor, Tensor, Tensor]:
-        """Returns them as rows, the condition of each, and their degrees of freedom."""
+    def minor_modes(self) -> Minor:
         x, ids = self.rows()
         return x - tensors.group_mean(x, ids), ids, len(x) - 1 - ids.max()
 
@@ -41,12 +43,12 @@ class Batch(NamedTuple):
         return len(self.draws) * n - (n if self.labels is None else 1)
 
 
-def spectrum(batch: Batch) -> tuple[Tensor, Tensor]:
+def spectrum(minor: Minor) -> tuple[Tensor, Tensor]:
     """Returns the squared singular values, largest first, and how many can differ from zero.
 
     They are scaled so that the mean of those is the elements' variance within a condition.
     """
-    x, ids, freedom = batch.minor_modes()
+    x, ids, freedom = minor
     features = x.shape[1]
     rank = freedom.clamp_max(features)
     with torch.autocast(x.device.type, enabled=False):
@@ -70,12 +72,12 @@ def shortfall(values: Tensor, wanted: Tensor | None, variance: Tensor | None, ep
     return F.threshold(((wanted + floor).log() - (values + floor).log()) / 2, _TIE, 0)
 
 
-def misalignment(fake: Batch, real: Batch, eps: float) -> Tensor:
+def misalignment(fake: Minor, real: Minor, eps: float) -> Tensor:
     """relu(log p_real - log p), with p the share of the minor modes that lies in real's span.
 
     For p_real, each real sample is held out of the span in turn. Projections are ridge regressions.
     """
-    (x, _, freedom), (y, ids, real_freedom) = fake.minor_modes(), real.minor_modes()
+    (x, _, freedom), (y, ids, real_freedom) = fake, real
     total, kept = y.square().sum(), 1 - 1 / tensors.group_sizes(ids).to(y.dtype)
     ridge = eps**2 * total / real_freedom + _TINY
     with torch.autocast(x.device.type, enabled=False):
@@ -105,17 +107,19 @@ def reference(
     alignment: float,
     channels_last: bool,
 ) -> tuple[Tensor, Tensor]:
-    fake, real = Batch(fakes, labels), Batch([x.detach() for x in reals], real_labels)
+    fake = Batch(fakes, labels).minor_modes()
     values, rank = spectrum(fake)
     place = torch.arange(len(values), device=values.device)
     wanted = variance = None
+    loss = values.new_zeros(())
     if len(reals) > 0:
+        real = Batch([x.detach() for x in reals], real_labels).minor_modes()
         data, data_rank = spectrum(real)
         variance = data.sum() / data_rank
         wanted = variance * _at_rank(data / (variance + _TINY), data_rank, place, rank)
-    loss = (shortfall(values, wanted, variance, eps) * (place < rank)).sum() / rank
-    if len(reals) > 0 and alignment > 0:
-        loss = loss + alignment * misalignment(fake, real, eps)
+        if alignment > 0:
+            loss = alignment * misalignment(fake, real, eps)
+    loss = loss + (shortfall(values, wanted, variance, eps) * (place < rank)).sum() / rank
     return loss, loss.new_empty(0)
 
 
