@@ -52,4 +52,4 @@ class MMMGAN(GAN):
 
 
 if __name__ == "__main__":
-    training.main(MMMGAN, __doc__, steps=4000)
+    training.main(MMMGAN, __doc__, steps=3000)

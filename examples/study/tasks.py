@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from modegan import ResizeConv2d, metrics
 
 NOISE, WIDTH = 32, 32
+STACKS, CLASSIFIER_STEPS = 100_000, 2000
 SCORED, COUNTED = 2000, 8000  # Images for the distance and the coverage, and for the modes.
 
 
@@ -40,7 +41,7 @@ class Bench:
         self.source = self.data = data.load(path, size, least=4)
         random = torch.Generator().manual_seed(0)
         if task.stacked:
-            picks = torch.randint(len(self.source.images), (100_000, 3), generator=random)
+            picks = torch.randint(len(self.source.images), (STACKS, 3), generator=random)
             self.data = Dataset(self.source.images[picks, 0], picks[:, 0] * 0, ["stack"])
         self.order = torch.randperm(len(self.data.images), generator=random)
 
@@ -90,7 +91,7 @@ class Bench:
         )
         optimizer = torch.optim.Adam(model.parameters(), 2e-3)
         with torch.enable_grad():
-            for batch in torch.randint(len(self.source.images), (2000, 128)):
+            for batch in torch.randint(len(self.source.images), (CLASSIFIER_STEPS, 128)):
                 optimizer.zero_grad()
                 scores = model(to_float(self.source.images[batch]))
                 F.cross_entropy(scores, self.source.labels[batch]).backward()
