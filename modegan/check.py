@@ -8,6 +8,7 @@ from torch import Tensor
 
 from modegan import build_info, functional
 from modegan.ops.dispatch import reference_only
+from modegan.ops.library import missing_kernels
 from modegan.timing import race
 
 Function = Callable[..., Tensor]
@@ -83,7 +84,12 @@ def check() -> bool:
     devices = ["cpu", *(f"cuda:{i}" for i in range(torch.cuda.device_count()))]
     names = "".join(f"{str(dtype).removeprefix('torch.'):>10}" for dtype in TOLERANCES)
     generator, mismatches = torch.Generator().manual_seed(0), 0
+    unchecked = []
     for device in devices:
+        if missing := missing_kernels(torch.device(device)):  # The reference would meet itself.
+            print(f"\n{device} runs the reference: modegan was installed without {missing}.")
+            unchecked.append(device)
+            continue
         print(f"\n{device:24}{names}{'kernel':>11}{'reference':>11}")
         for name, (function, shapes) in CASES.items():
             values = [torch.randn(shape, generator=generator, device="cpu") / 2 for shape in shapes]
@@ -103,11 +109,12 @@ def check() -> bool:
             )
     print("\nErrors are the worst of the value and two derivatives, in both layouts.")
     print("Times are forward plus backward in float32.")
-    print(
-        f"{mismatches} mismatches, marked with !"
-        if mismatches
-        else "All ops agree with their references."
-    )
+    if mismatches:
+        print(f"{mismatches} mismatches, marked with !")
+    elif unchecked:
+        print(f"Nothing was checked on {', '.join(unchecked)}.")
+    else:
+        print("All ops agree with their references.")
     return not mismatches
 
 

@@ -38,3 +38,10 @@ def test_a_wrong_derivative_fails(factor, monkeypatch, capsys):
     monkeypatch.setattr(check, "CASES", {"pixel_norm": check.CASES["pixel_norm"]})
     assert run(monkeypatch) == 1
     assert "mismatches" in capsys.readouterr().out
+
+
+def test_a_build_without_kernels_is_not_said_to_agree(monkeypatch, capsys):
+    monkeypatch.setattr("modegan.ops.library.LOADED", False)
+    assert run(monkeypatch) == 0
+    out = capsys.readouterr().out
+    assert "install g++" in out and "Nothing was checked on cpu" in out and "agree" not in out
