@@ -182,7 +182,9 @@ def run_rank(rank, folder):
     gan, shards = Gan().double(), [example(5), example(7)]
     shards = [(x.double(), labels) for x, labels in shards]
     alone = copy.deepcopy(gan)
-    wrapped = DistributedDataParallel(gan.generator), DistributedDataParallel(gan.critic)
+    # Older versions cannot run any batch norm twice before a backward pass while they broadcast.
+    options = {} if torch.__version__ >= "2.13" else {"broadcast_buffers": False}
+    wrapped = [DistributedDataParallel(part, **options) for part in (gan.generator, gan.critic)]
     for _ in range(2):  # A parameter that got no gradient is reported in the second step.
         gan.zero_grad()
         seeded(gan_step, gan, *wrapped, *shards[rank])

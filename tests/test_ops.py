@@ -63,7 +63,7 @@ def test_second_derivatives_of_large_inputs(case, layout, path):
     assert_all_near(derivatives(case, inputs, 2), derivatives(case.oracle, inputs, 2), 1e-8)
 
 
-@each([case for case in SMALL if "mmm" not in case.name])
+@each(SMALL)
 def test_third_derivatives(case):
     inputs = case.inputs()
     assert_all_near(derivatives(case, inputs, 3), derivatives(case.oracle, inputs, 3), 1e-8)

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modegan.layers.resize_conv import ResizeConv2d
+from modegan.ops.dispatch import is_exporting
 from modegan.ops.library import build_info
 from modegan.ops.resize_conv import resize_conv2d
 
@@ -137,7 +138,7 @@ class EqualizedConv2d(_Equalized, nn.Conv2d):
             and _plain_float32(x)
             and x.is_cpu
             and x.dim() == 4
-            and not torch.compiler.is_exporting()
+            and not is_exporting()
             and min(x.shape[2], x.shape[3]) >= 4
             and x.shape[0] * x.shape[2] * x.shape[3] >= 256
         )

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 
+from modegan.ops.dispatch import is_exporting
 from modegan.ops.tensors import check_device, check_float, flatten, widen
 
 
@@ -71,8 +72,7 @@ class _CloneInferenceTensors(TorchFunctionMode):
 
 def _gradient(scores: Tensor, inputs: Tensor) -> Tensor:
     check_float("the critic's scores", scores, 0)
-    # Inside torch.compile, torch 2.11 always says that it is exporting.
-    if torch.compiler.is_exporting() and not torch.compiler.is_dynamo_compiling():
+    if is_exporting():
         raise RuntimeError("a gradient penalty cannot be exported: it runs a backward pass")
     gradient = None
     if scores.requires_grad:

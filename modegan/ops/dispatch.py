@@ -63,9 +63,13 @@ def reference_only() -> Iterator[None]:
         _reference_only = before
 
 
+def is_exporting() -> bool:
+    return torch.compiler.is_exporting()
+
+
 def _has_kernels(device: torch.device) -> bool:
     # An exported graph has to run where modegan is not installed.
-    if torch.compiler.is_exporting():
+    if is_exporting():
         return False
     if device not in _devices:
         # ROCm calls its devices "cuda" too.
@@ -82,8 +86,9 @@ def _has_kernels(device: torch.device) -> bool:
 
 
 # What torch.compiler.assume_constant_result does, without importing the compiler. Traced instead
-# of run, the function could not warn, and in torch 2.11 is_exporting() would always be true.
+# of run, the first could not warn, and in torch 2.11 the second would always be true.
 _has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _native(tensors: list[Tensor]) -> bool:
