@@ -69,7 +69,7 @@ class Mmm(nn.Module):
         self.printed = modegan.MMMLoss("printed")
 
     def forward(self, x, labels):
-        by_label = self.mean(x, labels, real=3 * x.sin()) + self.printed(x, labels)
+        by_label = self.mean(x, labels, real=3 * x.sin().flip(1)) + self.printed(x, labels)
         return by_label + self.each([x, x.cos()])
 
 

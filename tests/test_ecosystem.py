@@ -19,7 +19,6 @@ import modegan
 
 STORED = Path(__file__).parent / "stored" / "layers-0.1.pt"
 FIRST_ORDER = [Layers, Wide, Seeking, Mmm]
-EXPORTED = [Layers, Wide, Seeking]
 BATCH = torch.export.Dim("batch", min=2)
 
 
@@ -63,7 +62,7 @@ def test_a_state_dict_of_version_0_1_still_loads():
     assert_close(model(stored["x"], stored["labels"]), stored["y"])
 
 
-@on(EXPORTED)
+@on(FIRST_ORDER)
 def test_meta_device(make, device):
     model, inputs = make(), example()
     with torch.device("meta"):
@@ -140,7 +139,7 @@ def test_penalties_inside_a_compiled_step(device):
         assert_close(outcome(critic, x, None, compiled), outcome(critic, x, None, step))
 
 
-@on(EXPORTED)
+@on(FIRST_ORDER)
 def test_export_with_any_batch_size(make, device):
     model = make().eval()
     program = torch.export.export(model, example(), dynamic_shapes=[{0: BATCH}] * 2)
@@ -150,7 +149,7 @@ def test_export_with_any_batch_size(make, device):
         assert_close(program.module()(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
 
 
-@on(EXPORTED)
+@on(FIRST_ORDER)
 def test_onnx_with_any_batch_size(make, tmp_path):
     model, file = make().eval(), tmp_path / "model.onnx"
     torch.onnx.export(model, example(), file, dynamic_shapes=[{0: BATCH}] * 2, verbose=False)

@@ -13,7 +13,7 @@ Samples = Tensor | Sequence[draws.Draw]
 
 
 def _condition_means(batch: Batch, values: Tensor, ids: Tensor) -> Tensor:
-    count = len(batch.draws[0]) if batch.labels is None else len(batch.labels.unique())
+    count = (batch.draws[0] if batch.labels is None else batch.labels.unique()).shape[0]
     return values.new_zeros(count).scatter_add(0, ids, values / tensors.group_sizes(ids))
 
 
@@ -81,7 +81,7 @@ def _require_repeats(name: str, batch: Batch) -> None:
     problem = f"no label repeats in {name}, so there is no diversity to measure"
     if not batch.labels.is_cpu or torch.compiler.is_compiling():
         # Reading the labels here would stall the device, or break the graph.
-        torch._assert_async((batch.labels.sort().values.diff() == 0).any(), f"{problem}. {advice}")
+        torch._assert_async(tensors.group_ids(batch.labels).max() < n - 1, f"{problem}. {advice}")
     elif len(set(batch.labels.tolist())) == n:
         raise ValueError(f"{problem}: got {batch.labels}. {advice}")
 

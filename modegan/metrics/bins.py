@@ -92,7 +92,8 @@ def ndb(
     centres = kmeans(points.sub_(centre).mul_(scale), bins, random)
 
     def bins_of(s: Tensor, keys: np.ndarray) -> Tensor:
-        order, found = torch.from_numpy(keys.argsort()).to(s.device), torch.from_numpy(keys).long()
+        order = torch.from_numpy(keys.argsort()).to(s.device)
+        found = torch.empty_like(order, device="cpu")
         for rows in spans(len(s), 1024):
             part = s.index_select(0, order[rows]).to(dtype).sub_(centre).mul_(scale)
             found[order[rows].cpu()] = nearest_centre(part, centres).cpu()

@@ -88,8 +88,7 @@ class Comparison:
         """Marks the real samples that play the fakes in the floor: a like share of each class."""
         count = len(self._x)
         share = min(len(self._y) / count, 0.5)
-        order = samples.keys(self._x).argsort()
-        order = order[np.random.RandomState(self.settings.seed).permutation(count)]
+        order = samples.shuffled(self._x, self.settings.seed)
         by_class = sorted(order.tolist(), key=lambda row: self.real.labels[row] or "")
         marks = np.zeros(count, bool)
         marks[by_class] = np.diff(np.floor(np.arange(count + 1) * share + 1e-9)) > 0

@@ -1,11 +1,10 @@
 """The Inception score: how confident and how varied a classifier's answers are."""
 
-import numpy as np
 import torch
 from torch.special import entr
 
 from modegan.metrics.kernel import Estimate
-from modegan.metrics.samples import Array, as_samples, check_count, metric, order_of
+from modegan.metrics.samples import Array, as_samples, check_count, metric, shuffled
 
 
 @metric
@@ -17,9 +16,8 @@ def inception_score(logits: Array, *, splits: int = 10, seed: int = 0) -> Estima
     """
     check_count("splits", splits)
     x = as_samples("logits", logits, 2 * splits)  # A split of one sample always scores 1.
-    shuffled = order_of(x)[np.random.RandomState(seed).permutation(len(x))]
     scores = []
-    for part in shuffled.tensor_split([i * len(x) // splits for i in range(1, splits)]):
+    for part in shuffled(x, seed).tensor_split([i * len(x) // splits for i in range(1, splits)]):
         p = x[part].double().softmax(1)
         scores.append((entr(p.mean(0)).sum() - entr(p).sum(1).mean()).exp())
     return Estimate.over(torch.stack(scores))

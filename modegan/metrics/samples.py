@@ -117,6 +117,11 @@ def order_of(x: Tensor) -> Tensor:
     return torch.from_numpy(keys(x).argsort()).to(x.device)
 
 
+def shuffled(x: Tensor, seed: int) -> Tensor:
+    """Indices that shuffle the same samples in the same way, however they arrived."""
+    return order_of(x)[np.random.RandomState(seed).permutation(len(x))]
+
+
 def as_labels(name: str, labels: Any, count: int) -> list[Label]:
     plain = labels.tolist() if hasattr(labels, "tolist") else labels
     if not isinstance(plain, (list, tuple)) or len(plain) != count:

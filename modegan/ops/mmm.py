@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modegan.ops import tensors
+from modegan.ops import eigen, tensors
 from modegan.ops.dispatch import Gradients, Op, pull_back
 
 _TIE = 1e-4  # Log singular values closer than this are equal but for rounding.
@@ -31,16 +31,25 @@ class Batch(NamedTuple):
         x = tensors.widen(tensors.flatten(torch.cat(self.draws)))
         if self.labels is not None:
             return x, tensors.group_ids(self.labels)
-        return x, torch.arange(len(x), device=x.device) % len(self.draws[0])
+        return x, torch.arange(self.draws[0].shape[0], device=x.device).repeat(len(self.draws))
 
     def minor_modes(self) -> Minor:
         x, ids = self.rows()
-        return x - tensors.group_mean(x, ids), ids, len(x) - 1 - ids.max()
+        return x - tensors.group_mean(x, ids), ids, x.shape[0] - 1 - ids.max()
 
     def most_directions(self) -> int:
         """The rank that the minor modes can reach, whatever the labels are."""
         n = self.draws[0].shape[0]
         return len(self.draws) * n - (n if self.labels is None else 1)
+
+
+def _surely_less(a: int, b: int) -> bool:
+    """Chooses between two equal formulas. An exported graph's sizes are symbols, and stay free."""
+    return isinstance(a, int) and isinstance(b, int) and a < b
+
+
+def _without_autocast(x: Tensor) -> torch.autocast:
+    return torch.autocast("cpu" if x.is_meta else x.device.type, enabled=False)
 
 
 def spectrum(minor: Minor) -> tuple[Tensor, Tensor]:
@@ -49,18 +58,18 @@ def spectrum(minor: Minor) -> tuple[Tensor, Tensor]:
     They are scaled so that the mean of those is the elements' variance within a condition.
     """
     x, ids, freedom = minor
-    features = x.shape[1]
-    rank = freedom.clamp_max(features)
-    with torch.autocast(x.device.type, enabled=False):
-        gram = x.T @ x if features < len(x) else x @ x.T
-    size = gram.detach().trace()
-    if features >= len(x):
+    n, features = x.shape
+    rank, few_features = freedom.clamp_max(features), _surely_less(features, n)
+    with _without_autocast(x):
+        gram = x.T @ x if few_features else x @ x.T
+    size = gram.detach().diagonal().sum()
+    if not few_features:
         # Each condition's mean gives an eigenvalue of zero. Equal eigenvalues have no second
         # derivative, so these are moved to distinct negative ones.
         same = ids[:, None] == ids
-        gram = gram - same * (0.01 * size * (len(x) + ids) / (len(x) * same.sum(1)))
+        gram = gram - same * (0.01 * size * (n + ids) / (n * same.sum(1)))
     # LAPACK raises on NaN, so NaN goes round it.
-    values = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0)).flip(0).clamp_min(0) + 0 * size
+    values = eigen.eigvalsh(gram.nan_to_num(0, 0, 0)).flip(0).clamp_min(0) + 0 * size
     return values * rank / (freedom * features), rank
 
 
@@ -80,9 +89,9 @@ def misalignment(fake: Minor, real: Minor, eps: float) -> Tensor:
     (x, _, freedom), (y, ids, real_freedom) = fake, real
     total, kept = y.square().sum(), 1 - 1 / tensors.group_sizes(ids).to(y.dtype)
     ridge = eps**2 * total / real_freedom + _TINY
-    with torch.autocast(x.device.type, enabled=False):
-        few = len(y) <= 2 * y.shape[1]
-        values, vectors = torch.linalg.eigh((y @ y.T if few else y.T @ y).nan_to_num(0, 0, 0))
+    with _without_autocast(x):
+        few = not _surely_less(2 * y.shape[1], y.shape[0])
+        values, vectors = eigen.eigh((y @ y.T if few else y.T @ y).nan_to_num(0, 0, 0))
         weights = 1 / (values.clamp_min(0) + ridge)
         if few:
             along = (x @ y.T @ vectors).square() @ weights
@@ -109,7 +118,7 @@ def reference(
 ) -> tuple[Tensor, Tensor]:
     fake = Batch(fakes, labels).minor_modes()
     values, rank = spectrum(fake)
-    place = torch.arange(len(values), device=values.device)
+    place = torch.arange(values.shape[0], device=values.device)
     wanted = variance = None
     loss = values.new_zeros(())
     if len(reals) > 0:
@@ -132,7 +141,7 @@ def _at_rank(data: Tensor, data_rank: Tensor, place: Tensor, rank: Tensor) -> Te
     """
     spread = (data.square().sum() / data_rank - 1).clamp_min(1e-6)
     stretch = (torch.log1p(spread * rank / data_rank) / torch.log1p(spread)).sqrt()
-    quantiles = data[((2 * place + 1) * data_rank // (2 * rank)).clamp_max(len(data) - 1)]
+    quantiles = data[((2 * place + 1) * data_rank // (2 * rank)).clamp_max(data.shape[0] - 1)]
     stretched = quantiles.pow(torch.maximum(stretch, stretch.sqrt())) * (place < rank)
     return stretched * rank / (stretched.sum() + _TINY)
 
@@ -166,6 +175,8 @@ _op = Op("mmm", reference, _fake, _gradient, extra_output=True)
 
 def _suits_kernel(batch: Batch) -> bool:
     x, directions = batch.draws[0], batch.most_directions()
+    if isinstance(x.numel(), torch.SymInt):  # Exported, so bound for the reference at any size.
+        return False
     # With many small samples, such as points in the plane, the reference is linear in their number.
     if directions * x.shape[0] > x.numel() or len(batch.draws) > tensors.MOST_DRAWS:
         return False
@@ -185,4 +196,5 @@ def mmm(fake: Batch, real: Batch | None, eps: float, alignment: float) -> Tensor
         if tensors.wide_dtype(real.draws[0]) != wide:
             real = Batch([x.to(wide) for x in real.draws], real.labels)
     options = float(eps), float(alignment), tensors.is_channels_last(fake.draws[0])
-    return (_op if suits else reference)(*fake, *real, *options)[0]
+    op = _op if suits else reference
+    return op(fake.draws, fake.labels, real.draws, real.labels, *options)[0]
