@@ -34,7 +34,8 @@ class Loop:
     ) -> None:
         self.gan, self.data, self.seed, self.amp = gan.to(device), data, seed, amp
         self.device = torch.device(device)
-        self.rank, self.ranks = place()
+        joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
         if gan.batch_size % (gan.per_class * self.ranks):
             shares = f"{self.ranks} ranks in groups of {gan.per_class}"
             raise SystemExit(f"a batch of {gan.batch_size} cannot be shared by {shares}")
@@ -136,11 +137,6 @@ class _Call(nn.Module):
     def __init__(self, critic: nn.Module, loss: Callable[..., Terms]) -> None:
         super().__init__()
         self.critic, self.forward = critic, loss
-
-
-def place() -> tuple[int, int]:
-    """This process's rank, and the number of ranks."""
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
 
 def _mix(*keys: int) -> int:

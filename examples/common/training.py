@@ -10,12 +10,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import nn
 from tqdm import tqdm
 
 from common import checkpoint, data, features
 from common.gan import GAN
-from common.loop import Loop, place
+from common.loop import Loop
 
 # These may change when a run resumes. The other options are the model's.
 RUN_OPTIONS = ("data", "steps", "out", "seed", "device", "amp", "every", "features", "scored")
@@ -67,8 +66,6 @@ def main(model: type[GAN], description: str, steps: int) -> None:
     torch.manual_seed(args.seed)
     gan = build(model, settings)
     with _ranks(torch.device(args.device)) as device:
-        if device.type == "cuda" and place()[1] > 1:
-            gan.generator = nn.SyncBatchNorm.convert_sync_batchnorm(gan.generator)
         loop = Loop(gan, dataset, args.seed, device, args.amp and getattr(torch, args.amp))
         _train(loop, settings, args)
 
