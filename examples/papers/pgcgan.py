@@ -40,8 +40,8 @@ class Generator(nn.Module):
     def __init__(self, classes: int, colours: int, widths: list[int]) -> None:
         super().__init__()
         self.depth = 0.0
-        # A label weighs as much as the noise does.
-        self.register_buffer("conditions", torch.eye(max(classes, 1))[:, :classes] * NOISE**0.5)
+        # One-hot rows, or with no classes one row that is empty.
+        self.register_buffer("conditions", torch.eye(max(classes, 1))[:, :classes])
         norm = PixelNorm(negative_slope=0.2)
         self.first = nn.Sequential(
             PixelNorm(),

@@ -61,7 +61,7 @@ class _StdDevCritic(nn.Module):
 class R3GAN(Plain):
     """The relativistic loss, with R1 and R2 on every step, and no momentum. It tunes gamma."""
 
-    betas, settings = (0.0, 0.99), (0.03, 0.3, 3.0, 10.0, 30.0, 100.0)
+    betas, settings = (0.0, 0.99), (0.03, 0.3, 3.0, 10.0, 30.0, 100.0, 300.0)
 
     def critic_loss(self, real: Tensor, fake: Tensor, labels: Tensor) -> Terms:
         images = torch.cat([real, fake]).requires_grad_()
