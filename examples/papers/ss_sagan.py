@@ -102,4 +102,4 @@ class SSSAGAN(GAN):
 
 
 if __name__ == "__main__":
-    training.main(SSSAGAN, __doc__, steps=2000)
+    training.main(SSSAGAN, __doc__, steps=6000)
