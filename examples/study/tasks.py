@@ -59,7 +59,7 @@ class Bench:
         return to_float(self.data.images[self.order[start : start + count]])
 
     def score(self, fake: Tensor) -> dict[str, float]:
-        """Takes COUNTED images in random order."""
+        """Takes COUNTED images, with the classes mixed."""
         real_rows, fake_rows = self._real_rows, self._features(fake[:SCORED])
         scores = {
             "distance": metrics.fid(real_rows, fake_rows),

@@ -19,8 +19,8 @@ def _condition_means(batch: Batch, values: Tensor, ids: Tensor) -> Tensor:
 
 def _variances(batch: Batch) -> tuple[Tensor, Tensor]:
     """Returns each condition's unbiased variance, and its degrees of freedom."""
-    x, ids = batch.rows()
-    biased = _condition_means(batch, (x - tensors.group_mean(x, ids)).square().mean(1), ids)
+    x, ids, _ = batch.minor_modes()
+    biased = _condition_means(batch, x.square().mean(1), ids)
     sizes = torch.zeros_like(biased).scatter(0, ids, tensors.group_sizes(ids).to(x.dtype))
     return biased * sizes / (sizes - 1).clamp_min(1), sizes - 1
 

@@ -100,8 +100,8 @@ def misalignment(fake: Minor, real: Minor, eps: float) -> Tensor:
             along = (x @ vectors).square() @ (values.clamp_min(0) * weights)
             precision = (kept - (y @ vectors).square() @ weights) / ridge
     # By Schur's complement, this is what the other samples leave of each one unexplained.
-    unexplained = (kept.square() / precision.clamp_min(_TINY)).sum() - ridge * real_freedom
-    wanted = (total - unexplained) / (total + ridge * real_freedom)
+    unexplained = (kept.square() / precision.clamp_min(_TINY)).sum()
+    wanted = 1 - unexplained / (total + ridge * real_freedom)
     # A collapsed generator has no direction to correct, and gets a share of 1.
     share = (along.sum() + ridge * freedom) / (x.square().sum() + ridge * freedom)
     return F.threshold(F.threshold(wanted, _TIE, 0).log() - share.log(), _TIE, 0)
