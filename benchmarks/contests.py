@@ -101,41 +101,18 @@ def class_stddev(tag: str, *shape: int) -> Contest:
     return Contest("class_stddev", f"{tag} {shape}", [shape], make, traffic=5)
 
 
-def losses(tag: str, n: int, *size: int) -> Iterator[Contest]:
-    """Two draws of n conditions, or as many images in up to ten classes."""
-    image, name, classes = (n, 3, *size), f"{tag} {(n, 3, *size)}", min(n, 10)
-
-    def make(layer: nn.Module, function: Function, call: Function, eager: Function) -> Contenders:
+def mode_seeking(tag: str, n: int, *size: int) -> Contest:
+    def make() -> Contenders:
+        layer = modegan.ModeSeekingLoss()
         return layer, {
-            "module": partial(call, layer),
-            "functional": partial(call, function),
-            "eager": eager,
+            "module": lambda a, b, u, v: layer([a, b], [u, v]),
+            "functional": lambda a, b, u, v: functional.mode_seeking_loss([a, b], [u, v]),
+            "eager": peers.mode_seeking,
         }
 
-    def by_labels() -> Contenders:
-        labels = torch.randperm(2 * n) % classes
-        eager = partial(peers.mmm_of_labels, labels=labels, classes=classes)
-        return make(
-            modegan.MMMLoss(), functional.mmm_loss, lambda f, x, y: f(x, labels, real=y), eager
-        )
-
-    seeking = partial(
-        make,
-        modegan.ModeSeekingLoss(),
-        functional.mode_seeking_loss,
-        lambda f, a, b, u, v: f([a, b], [u, v]),
-        peers.mode_seeking,
-    )
-    by_draws = partial(
-        make,
-        modegan.MMMLoss(),
-        functional.mmm_loss,
-        lambda f, a, b, c, d: f([a, b], real=[c, d]),
-        peers.mmm_of_pairs,
-    )
-    yield Contest("mode_seeking", name, [image, image, (n, 100), (n, 100)], seeking, 2, traffic=6)
-    yield Contest("mmm_draws", name, [image] * 4, by_draws, 2, traffic=8)
-    yield Contest("mmm_labels", name, [(2 * n, *image[1:])] * 2, by_labels, traffic=4)
+    image = n, 3, *size
+    shapes = [image, image, (n, 100), (n, 100)]
+    return Contest("mode_seeking", f"{tag} {image}", shapes, make, 2, traffic=6)
 
 
 def generator(n: int, widths: list[int]) -> Contest:
@@ -190,7 +167,7 @@ def named(batch: int) -> Iterator[Contest]:
     for n, channels, side in LAST_BLOCKS:
         yield class_stddev("PGAN", n * batch, channels, side, side)
     for n, side in IMAGES:
-        yield from losses("public", n, side, side)
+        yield mode_seeking("public", n, side, side)
     yield generator(16 * batch, [512, 512, 256, 128])
     yield generator(4 * batch, [512, 512, 256, 128, 64, 32])
     for n, channels, side in (32, 512, 4), (16, 128, 16), (8, 64, 32):
@@ -214,7 +191,7 @@ def fresh(seed: int, batch: int) -> Iterator[Contest]:
     for _ in range(3):
         yield pixel_norm("fresh", *draw(batches, channels, side, side, work=(1e4, 1e7)))
         yield class_stddev("fresh", *draw((8, 128), channels, (4, 16), (4, 16), work=(1e4, 1e7)))
-        yield from losses("fresh", *draw((2, 64), (16, 256), (16, 256), work=(1e4, 2e6)))
+        yield mode_seeking("fresh", *draw((2, 64), (16, 256), (16, 256), work=(1e4, 2e6)))
 
 
 def tiny() -> Iterator[Contest]:
@@ -222,7 +199,7 @@ def tiny() -> Iterator[Contest]:
     yield resize_conv("tiny", 1, 4, 4, (4, 4), 3, "nearest")
     yield pixel_norm("tiny", 2, 4, 4, 4)
     yield class_stddev("tiny", 16, 4, 2, 2)
-    yield from losses("tiny", 2, 4, 4)
+    yield mode_seeking("tiny", 2, 4, 4)
     yield from other_layers("tiny", 2, 8, 4)
 
 

@@ -74,29 +74,3 @@ def class_stddev(x: Tensor, labels: Tensor) -> Tensor:
 
 def mode_seeking(a: Tensor, b: Tensor, z1: Tensor, z2: Tensor) -> Tensor:
     return 1 / ((a - b).abs().mean() / (z1 - z2).abs().mean() + 1e-5)
-
-
-def mmm(fake: Tensor, real: Tensor, centre: Tensor, nulls: int) -> Tensor:
-    """From minor modes as rows, `nulls` of which the others determine."""
-    grams = fake @ fake.T, real @ real.T
-    own = torch.linalg.eigvalsh(grams[0])[nulls:]
-    data, vectors = torch.linalg.eigh(grams[1])
-    data, vectors = data[nulls:], vectors[:, nulls:]
-    ridge = 1e-4 * data.mean()
-    shortfall = ((data + ridge).log() - (own + ridge).log()).relu().mean() / 2
-    weights, floor = 1 / (data + ridge), ridge * len(data)
-    along = ((fake @ real.T @ vectors).square() @ weights).sum()
-    unexplained = (centre.diagonal().square() / (vectors.square() @ weights)).sum()
-    wanted = 1 - unexplained / (data.sum() + floor)
-    return shortfall + (wanted * (own.sum() + floor) / (along + floor)).clamp_min(1).log() / 4
-
-
-def mmm_of_pairs(a: Tensor, b: Tensor, real_a: Tensor, real_b: Tensor) -> Tensor:
-    fake, real = (d.flatten(1).float() for d in (a - b, real_a - real_b))
-    return mmm(fake, real, torch.eye(len(a), device=a.device), 0)
-
-
-def mmm_of_labels(fake: Tensor, real: Tensor, labels: Tensor, classes: int) -> Tensor:
-    same = (labels[:, None] == labels).float()
-    centre = torch.eye(len(labels), device=fake.device) - same / same.sum(1, keepdim=True)
-    return mmm(*(centre @ x.float().flatten(1) for x in (fake, real)), centre, classes)

@@ -61,9 +61,6 @@ def prepare(
     if compiled:
         contenders = {**contenders, "compiled": torch.compile(contenders["eager"], dynamic=False)}
     inputs = [random(shape) for shape in contest.shapes]
-    # Fakes vary less than real data, and not in brightness, so that all of a loss is active.
-    for x in inputs[contest.trained :] if contest.op.startswith("mmm") else []:
-        x += torch.randn(len(x), 1, 1, 1, dtype=dtype)
     trained = [x.mul_(0.5).requires_grad_() for x in inputs[: contest.trained]]
     with torch.no_grad():
         grad = random(contenders["eager"](*inputs).shape)

@@ -99,35 +99,6 @@ struct Draws {
   Buffers data;
 };
 
-// Samples, numbered draw by draw, are grouped by label, or without labels by their place in the
-// batch. Each sample after the first of its group gives one contrast. Matrices over contrasts are
-// wide and [side][side]. Which rows stay unused is the backend's choice.
-struct Contrasts {
-  Draws draws;
-  const int64_t* labels;
-
-  constexpr int64_t side() const { return draws.count * draws.batch - (labels ? 1 : draws.batch); }
-};
-
-// The gradient of the fake contrasts is 2 / features times `mixing` times the contrasts of both
-// sides. `mixing` is [fake.side()][side()], with real's columns from fake.side() on.
-struct MmmSides {
-  Contrasts fake, real;  // In one wide type. Without real data, `real` is all zeros.
-
-  constexpr bool has_real() const { return real.draws.count > 0; }
-  constexpr int64_t side() const { return fake.side() + real.side(); }
-};
-
-struct Mmm : MmmSides {
-  double eps, alignment;
-  void *loss, *mixing;
-};
-
-struct MmmBackward : MmmSides {
-  const void *grad, *mixing;
-  Buffers grad_draws;
-};
-
 // Pairs of draws come in the order (0, 1), (0, 2), ..., (1, 2), ...
 struct DrawPairs {
   Draws fakes;

@@ -42,7 +42,6 @@ bool is_on_current_device(const Tensor& t);
 Tensor empty(const std::vector<int64_t>& sizes, const std::vector<int64_t>& strides, int32_t dtype);
 
 // These take tensors, so that a backend can hand parts of the work to PyTorch.
-void mmm_backward(const MmmBackward& args, const Tensor& mixing);
 Tensor resize_conv(const ResizeProblem& problem, const std::optional<Tensor>& bias,
                    bool channels_last);
 // Gradients of x, the weight and the bias. Those that are not wanted may be anything.

@@ -104,47 +104,6 @@ struct StdDevFormula {
   }
 };
 
-// A group of n samples differs from its mean in n - 1 directions. Helmert's contrasts are an
-// orthonormal basis for them, so their Gram matrix has the eigenvalues of the minor modes' own, at
-// a quarter of the work for pairs. Member k > 0 gives sqrt(k / (k + 1)) (x - mean of those before).
-template <class A>
-struct Helmert {
-  A scale, step, share;
-
-  MODEGAN_SHARED explicit Helmert(int64_t k)
-      : scale(std::sqrt(A(k) / (k + 1))), step(A(1) / (k + 1)), share(A(1) / k) {}
-
-  // Also takes x into the running mean. Equal members give exactly zero.
-  template <class V>
-  MODEGAN_SHARED V contrast(V x, V& mean) const {
-    const V difference = x - mean;
-    mean += difference * step;
-    return difference * scale;
-  }
-
-  // The adjoint, last member first. `owed` starts at zero, and ends as the first member's gradient.
-  template <class V>
-  MODEGAN_SHARED V gradient(V grad_contrast, V& owed) const {
-    const V own = grad_contrast * scale, result = own + owed;
-    owed -= own * share;
-    return result;
-  }
-};
-
-// Takes one eigenvector of the real contrasts' Gram matrix, from a group's first contrast on. Calls
-// f(member, term) with its term of the sum whose inverse is what the other samples leave of that
-// member's minor mode unexplained. `weight` is 1 / (eigenvalue + ridge).
-template <class A, class F>
-MODEGAN_SHARED void for_each_precision(const A* vector, int64_t members, A weight, F f) {
-  const A kept = 1 - A(1) / members, scale = members > 1 ? weight / (kept * kept) : 0;
-  A owed = 0;
-  for (int64_t k = members - 1; k > 0; --k) {
-    const A component = Helmert<A>(k).gradient(vector[k - 1], owed);
-    f(k, scale * component * component);
-  }
-  f(0, scale * owed * owed);
-}
-
 // slope times the derivative of |x - y| by x. A NaN slope stays NaN.
 template <class V>
 MODEGAN_SHARED V distance_gradient(V x, V y, V slope) {
@@ -178,65 +137,6 @@ MODEGAN_SHARED double seeking_loss(const DrawPairs& args, int64_t condition, F o
       slope = -1 / (at * at * latent * live_pairs * args.fakes.features);
     }
     for (int64_t i = first; i < first + pooled; ++i) on_slope(i, has_signal(i) ? slope : 0);
-  }
-  return loss;
-}
-
-constexpr double kTie = 1e-4, kTiny = 1e-30;
-
-// The second term of the MMM loss. The traces are those of the two Gram matrices, and `along` is
-// the part of fake's that real's span explains.
-struct Misalignment {
-  double trace, real_trace, ridge;
-  int64_t rank, real_rank;
-  double loss = 0, by_along = 0, by_trace = 0;
-
-  MODEGAN_SHARED Misalignment(double trace, int64_t rank, double real_trace, int64_t real_rank,
-                              double eps)
-      : trace(trace),
-        real_trace(real_trace),
-        ridge(eps * eps * real_trace / real_rank + kTiny),
-        rank(rank),
-        real_rank(real_rank) {}
-
-  MODEGAN_SHARED void finish(double along, double unexplained, double weight) {
-    const double floor = ridge * rank, real_whole = real_trace + ridge * real_rank;
-    const double wanted = 1 - unexplained / real_whole;
-    const double ratio = wanted * (trace + floor) / (along + floor);
-    if (wanted <= kTie || ratio <= std::exp(kTie)) return;
-    loss = weight * std::log(ratio);
-    by_along = -weight / (along + floor), by_trace = weight / (trace + floor);
-  }
-};
-
-// The first term, from the eigenvalues fake(k) and real(k), largest first. Calls on_slope(k, slope)
-// with its derivative by each of fake's. The reference in modegan/ops/mmm.py explains the steps.
-template <class Fake, class Real, class F>
-MODEGAN_SHARED double mmm_loss(Fake fake, int64_t rank, Real real, int64_t real_rank, double eps,
-                               F on_slope) {
-  double variance = 0, spread = -1, stretch = 1, total = kTiny, loss = 0;
-  const auto stretched = [&](int64_t k) {
-    const double value = real((2 * k + 1) * real_rank / (2 * rank)) / (variance + kTiny);
-    return stretch == 1 ? value : std::pow(value, stretch);
-  };
-  if (real_rank > 0) {
-    for (int64_t k = 0; k < real_rank; ++k) variance += real(k) / real_rank;
-    for (int64_t k = 0; k < real_rank; ++k) {
-      const double relative = real(k) / (variance + kTiny);
-      spread += relative * relative / real_rank;
-    }
-    spread = std::fmax(spread, 1e-6);
-    stretch = std::sqrt(std::log1p(spread * (double(rank) / real_rank)) / std::log1p(spread));
-    stretch = std::fmax(stretch, std::sqrt(stretch));
-    for (int64_t k = 0; k < rank; ++k) total += stretched(k);
-  }
-  const double floor = real_rank > 0 ? eps * eps * variance + kTiny : eps * eps;
-  for (int64_t k = 0; k < rank; ++k) {
-    const double wanted = real_rank > 0 ? variance * stretched(k) * rank / total + floor : 1;
-    const double gap = std::log(wanted / (fake(k) + floor)) / 2;
-    const bool met = real_rank > 0 && gap <= kTie;
-    loss += met ? 0 : gap / rank;
-    on_slope(k, met ? 0 : -0.5 / (rank * (fake(k) + floor)));
   }
   return loss;
 }

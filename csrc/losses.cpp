@@ -1,4 +1,4 @@
-// Host code of the two diversity losses.
+// Host code of the mode-seeking loss.
 #include "tensors.h"
 
 namespace modegan {
@@ -7,10 +7,10 @@ namespace {
 // A checked list of draws, held dense in one layout for as long as a kernel reads them.
 class DenseDraws {
  public:
-  DenseDraws(const char* name, const Tensors& draws, size_t least, bool channels_last)
+  DenseDraws(const char* name, const Tensors& draws, bool channels_last)
       : channels_last_(channels_last) {
-    check(draws.size() >= least && draws.size() <= kMostDraws, name, " needs ", least, " to ",
-          kMostDraws, " draws, got ", draws.size());
+    check(draws.size() >= 2 && draws.size() <= kMostDraws, name, " needs 2 to ", kMostDraws,
+          " draws, got ", draws.size());
     const Sizes sizes = sizes_of(draws[0]);
     check(!sizes.empty() && draws[0].numel() > 0, name, " must not be empty, got shape ", sizes);
     view = {
@@ -40,67 +40,9 @@ class DenseDraws {
   Tensors dense_;
 };
 
-// Draws and the labels that group them.
-struct Grouped : DenseDraws {
-  Labels labels;
-  Contrasts contrasts;
-
-  Grouped(const char* name, const Tensors& draws, const std::optional<Tensor>& groups,
-          bool channels_last)
-      : DenseDraws(name, draws, 1, channels_last),
-        labels(groups, view.count * view.batch),
-        contrasts{view, labels.data()} {
-    check(contrasts.side() > 0 && contrasts.side() <= view.features, name, " needs 1 to ",
-          view.features, " contrasts, got ", contrasts.side());
-  }
-};
-
-// Both are read in one layout, so that their features line up.
-struct BothSides {
-  Grouped fake;
-  std::optional<Grouped> real;
-  MmmSides view;
-
-  BothSides(const Tensors& fakes, const std::optional<Tensor>& labels, const Tensors& reals,
-            const std::optional<Tensor>& real_labels, bool channels_last)
-      : fake("fakes", fakes, labels, channels_last), view{fake.contrasts, {}} {
-    if (reals.empty()) return;
-    view.real = real.emplace("reals", reals, real_labels, channels_last).contrasts;
-    check(real->view.features == fake.view.features, "samples of reals need ", fake.view.features,
-          " features, got ", real->view.features);
-    check(real->wide() == fake.wide(), "fakes and reals must both be float64, or neither");
-  }
-
-  Sizes mixing() const { return {view.fake.side(), view.side()}; }
-};
-
 std::shared_ptr<void> enter(const Tensors& fakes) {
   check(!fakes.empty(), "fakes has no draws");
   return backend::enter(fakes[0]);
-}
-
-std::tuple<Tensor, Tensor> mmm(Tensors fakes, std::optional<Tensor> labels, Tensors reals,
-                               std::optional<Tensor> real_labels, double eps, double alignment,
-                               bool channels_last) {
-  const auto device = enter(fakes);
-  const BothSides sides(fakes, labels, reals, real_labels, channels_last);
-  const Tensor loss = allocate({}, sides.fake.wide());
-  const Tensor mixing = allocate(sides.mixing(), sides.fake.wide());
-  run(Mmm{sides.view, eps, alignment, loss.mutable_data_ptr(), mixing.mutable_data_ptr()});
-  return {loss, mixing};
-}
-
-Tensors mmm_backward(Tensor grad, Tensor mixing, Tensors fakes, std::optional<Tensor> labels,
-                     Tensors reals, std::optional<Tensor> real_labels, double, double,
-                     bool channels_last) {
-  const auto device = enter(fakes);
-  const BothSides sides(fakes, labels, reals, real_labels, channels_last);
-  grad = expect("grad", grad, {}, sides.fake.wide());
-  mixing = expect("mixing", mixing, sides.mixing(), sides.fake.wide());
-  MmmBackward args{sides.view, grad.const_data_ptr(), mixing.const_data_ptr(), {}};
-  const Tensors grads = sides.fake.gradients(args.grad_draws);
-  backend::mmm_backward(args, mixing);
-  return grads;
 }
 
 Sizes loss_sizes(const DrawPairs& args) {
@@ -111,7 +53,7 @@ Sizes distance_sizes(const DrawPairs& args) { return {2, args.pairs(), args.fake
 std::tuple<Tensor, Tensor> mode_seeking(Tensors fakes, Tensors latents, double eps,
                                         bool per_condition, bool channels_last) {
   const auto device = enter(fakes);
-  const DenseDraws images("fakes", fakes, 2, channels_last), noise("latents", latents, 2, false);
+  const DenseDraws images("fakes", fakes, channels_last), noise("latents", latents, false);
   const Sizes have{noise.view.count, noise.view.batch}, want{images.view.count, images.view.batch};
   check(have == want, "latents must have the (draws, batch) of fakes, ", want, ", got ", have);
   ModeSeeking args{{images.view, eps, per_condition, nullptr}, noise.view, nullptr};
@@ -127,7 +69,7 @@ std::tuple<Tensor, Tensor> mode_seeking(Tensors fakes, Tensors latents, double e
 Tensors mode_seeking_backward(Tensor grad, Tensor distances, Tensors fakes, Tensors, double eps,
                               bool per_condition, bool channels_last) {
   const auto device = enter(fakes);
-  const DenseDraws images("fakes", fakes, 2, channels_last);
+  const DenseDraws images("fakes", fakes, channels_last);
   ModeSeekingBackward args{{images.view, eps, per_condition, nullptr}, nullptr, {}};
   grad = expect("grad", grad, loss_sizes(args), images.wide());
   distances = expect("distances", distances, distance_sizes(args), images.wide());
@@ -141,8 +83,6 @@ Tensors mode_seeking_backward(Tensor grad, Tensor distances, Tensors fakes, Tens
 }  // namespace
 
 void implement_losses(StableLibrary& library) {
-  library.impl("mmm", TORCH_BOX(&mmm));
-  library.impl("mmm_backward", TORCH_BOX(&mmm_backward));
   library.impl("mode_seeking", TORCH_BOX(&mode_seeking));
   library.impl("mode_seeking_backward", TORCH_BOX(&mode_seeking_backward));
 }

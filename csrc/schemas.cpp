@@ -15,17 +15,11 @@ STABLE_TORCH_LIBRARY_FRAGMENT(modegan, m) {
   layer("pixel_norm", "float eps, float negative_slope");
   layer("minibatch_stddev", "Tensor? labels, int group_size, float eps");
 
-  // A loss returns a second tensor, for its backward.
-  const auto loss = [&](const std::string& name, const std::string& extra,
-                        const std::string& rest) {
-    define(name + "(" + rest + ") -> (Tensor, Tensor)");
-    define(name + "_backward(Tensor grad, Tensor " + extra + ", " + rest + ") -> Tensor[]");
-  };
-  loss("mmm", "mixing",
-       "Tensor[] fakes, Tensor? labels, Tensor[] reals, Tensor? real_labels, float eps, float "
-       "alignment, bool channels_last");
-  loss("mode_seeking", "distances",
-       "Tensor[] fakes, Tensor[] latents, float eps, bool per_condition, bool channels_last");
+  // The loss returns the distances too, for its backward.
+  const std::string draws =
+      "Tensor[] fakes, Tensor[] latents, float eps, bool per_condition, bool channels_last) -> ";
+  define("mode_seeking(" + draws + "(Tensor, Tensor)");
+  define("mode_seeking_backward(Tensor grad, Tensor distances, " + draws + "Tensor[]");
 
   const std::string resize = "int scale, bool bilinear, bool align_corners, int padding, ";
   define("resize_conv2d(Tensor x, Tensor weight, Tensor? bias, " + resize +

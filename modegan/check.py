@@ -21,11 +21,6 @@ def _labelled(function: Function) -> Function:
     return lambda x: function(x, torch.arange(len(x), device=x.device) % 5)
 
 
-def _real(x: Tensor) -> Tensor:
-    """Varies more than x, and in brightness too, so that both terms of the MMM loss count."""
-    return 2 * torch.where(x > 0, x.flip(2), x[:, :1, :1, :1])
-
-
 _FEATURES, _IMAGES = (8, 32, 12, 12), (16, 3, 32, 32)
 CASES: dict[str, tuple[Function, list[tuple[int, ...]]]] = {
     "resize_conv2d nearest": (functional.resize_conv2d, [_FEATURES, (24, 32, 3, 3), (24,)]),
@@ -40,8 +35,6 @@ CASES: dict[str, tuple[Function, list[tuple[int, ...]]]] = {
         lambda *x: functional.mode_seeking_loss(x, [d.detach()[:, 0].flip(0) for d in x]),
         [_IMAGES] * 2,
     ),
-    "mmm_loss draws": (lambda *x: functional.mmm_loss(x, real=[*map(_real, x)]), [_IMAGES] * 2),
-    "mmm_loss labels": (_labelled(functional.mmm_loss), [_IMAGES]),
 }
 
 

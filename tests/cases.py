@@ -90,19 +90,7 @@ def seeking(name, x, m, **options):
     )
 
 
-def mmm(name, shapes, call):
-    return Case(f"mmm-{name}", "mmm_loss", "mmm", shapes, call)
-
-
 LABELS = torch.tensor([7, -2, 7, 2**40, -2, 7])
-REAL = 2 * torch.randn(6, 2, 3, 3, generator=torch.Generator().manual_seed(1)).bfloat16()
-
-
-def flat(x):
-    """Real data, exact in x's type and layout, that varies most in a direction that x misses."""
-    y = x.detach().flip(2)
-    return torch.where(y > 1, y, 2 * y[:, :1, :1, :1])
-
 
 # Small enough for numerical derivatives.
 SMALL = [
@@ -116,9 +104,6 @@ SMALL = [
     stddev("classes", (6, 2, 3, 1), labels=LABELS, eps=1e-3),
     seeking("pooled", (3, 2, 2, 3), 2),
     seeking("each", (2, 2, 3, 1), 3, reduction="none"),
-    mmm("draws", [(2, 2, 3, 2)] * 3, lambda f, *x: f(list(x))),
-    mmm("labels", [(6, 2, 3, 3)], lambda f, x: f(x, LABELS, real=REAL.to(x))),
-    mmm("aligned", [(6, 2, 3, 3)], lambda f, x: f(x, LABELS, real=flat(REAL).to(x))),
 ]
 
 # Awkward sizes that cross the kernels' vectors, blocks, slabs, chunks and threads.
@@ -143,18 +128,11 @@ LARGE = [
     norm("long", (2, 4104)),
     stddev("packed", (70, 5, 4, 8), labels=torch.arange(70) % 9),
     seeking("packed", (2, 3, 80, 72), 2),
-    mmm("many", [(75, 2, 8, 8)], lambda f, x: f(x, torch.arange(75, device=x.device) % 7)),
     norm("deep", (3, 129, 17, 19), negative_slope=0.2),
     norm("broad", (2, 5, 33, 67)),
     stddev("deep", (6, 531, 3, 5), labels=LABELS),
     stddev("batch", (37, 17, 9, 7)),
     seeking("large", (5, 3, 41, 47), 4),
-    mmm("large", [(7, 3, 41, 47)] * 3, lambda f, *x: f(list(x))),
-    mmm(
-        "large_aligned",
-        [(7, 3, 21, 23)] * 3,
-        lambda f, *x: f(list(x), real=[flat(d) for d in x]),
-    ),
 ]
 
 

@@ -149,7 +149,7 @@ def test_export_with_any_batch_size(make, device):
         assert_close(program.module()(*inputs), model(*inputs), rtol=1e-4, atol=1e-4)
 
 
-@on(FIRST_ORDER)
+@on([make for make in FIRST_ORDER if make is not Mmm])
 def test_onnx_with_any_batch_size(make, tmp_path):
     model, file = make().eval(), tmp_path / "model.onnx"
     torch.onnx.export(model, example(), file, dynamic_shapes=[{0: BATCH}] * 2, verbose=False)

@@ -57,17 +57,6 @@ def mode_seeking(draw, dtype):
     return fakes, list(torch.randn(count, shape[0], 3)), 1e-5, draw(flags), draw(flags)
 
 
-def mmm(draw, dtype):
-    sides, channels = [], draw(sizes)
-    for least in 1, 0:
-        shape, count = [draw(sizes) % 6, channels, 17], draw(st.integers(least, 3))
-        sides += [
-            [tensor(draw, shape, dtype) for _ in range(count)],
-            labels(draw, count * shape[0]),
-        ]
-    return *sides, 0.01, 0.25, draw(flags)
-
-
 def resize_conv2d(draw, dtype):
     x = tensor(draw, [draw(sizes) for _ in range(4)], dtype)
     kernel = [draw(st.sampled_from([3, 1, 5])) for _ in range(2)]
@@ -78,7 +67,7 @@ def resize_conv2d(draw, dtype):
 
 
 # Arguments that are right, but for sizes of zero, for each op that is not a derivative.
-FAMILIES = [pixel_norm, minibatch_stddev, mode_seeking, mmm, resize_conv2d]
+FAMILIES = [pixel_norm, minibatch_stddev, mode_seeking, resize_conv2d]
 
 
 def spoiled_tensor(draw, x):

@@ -1,14 +1,11 @@
 """Generated shapes, layouts, dtypes and labels against float64 oracles, and the invariances."""
 
-import math
-
 import pytest
 import torch
 from cases import (
     DTYPES,
     LAYOUTS,
     TOLERANCE,
-    Case,
     assert_matches_oracle,
     assert_near,
     laid_out,
@@ -172,44 +169,11 @@ def test_mode_seeking(path, m, n, shape, reduction, dtype, data):
     check(seeking("", (n, 6, *shape), m, reduction=reduction), dtype, path, data)
 
 
-@given(
-    st.integers(2, 4),
-    repeating,
-    st.sampled_from(["draws", "labels", "one"]),
-    sample_shapes,
-    st.booleans(),
-    st.data(),
-)
-def test_mmm(path, m, labels, form, shape, with_real, data):
-    torch.manual_seed(data.draw(seeds))
-    shapes = [(len(labels), *shape)] * (m if form == "draws" else 1)
-    pack = list if form == "draws" else lambda tensors: tensors[0]
-    # With one strong direction, which the fakes lack, the second term counts too.
-    strong = data.draw(st.sampled_from([0, 3])) * torch.randn(
-        len(shapes), len(labels), *[1] * len(shape)
-    )
-    reals = [
-        1.2 * torch.randn(s, dtype=torch.float64) + x for s, x in zip(shapes, strong, strict=True)
-    ]
-    real = pack(reals) if with_real else None
-    labels = labels if form == "labels" else None
-    case = Case("", "mmm_loss", "", shapes, lambda f, *x: f(pack(x), labels, real=real))
-    check(case, torch.float64, path, data)
-
-
-@given(
-    repeating, sample_shapes, st.sampled_from(["spectral", "printed"]), st.integers(2, 12), seeds
-)
-def test_order_and_names_of_samples_do_not_matter(path, labels, shape, form, reals, seed):
+@given(repeating, sample_shapes, seeds)
+def test_order_and_names_of_samples_do_not_matter(path, labels, shape, seed):
     torch.manual_seed(seed)
-    x, real = (torch.randn(n, 2, *shape, dtype=torch.float64) for n in (len(labels), reals))
-    order, same = torch.randperm(len(x)), torch.zeros(reals, dtype=torch.int8)
+    x, order = torch.randn(len(labels), 2, *shape, dtype=torch.float64), torch.randperm(len(labels))
     renamed = ~labels[order]  # One to one, and reverses their order.
-    before = functional.mmm_loss(x, labels, real=2 * real, real_labels=same, form=form)
-    after = functional.mmm_loss(
-        x[order], renamed, real=2 * real.flip(0), real_labels=same, form=form
-    )
-    assert_near(after, before, 1e-9, scale=1.0)
     assert_near(
         functional.minibatch_stddev(x[order], renamed),
         functional.minibatch_stddev(x, labels)[order],
@@ -222,11 +186,11 @@ def test_order_of_draws_does_not_matter(path, m, n, seed):
     torch.manual_seed(seed)
     x, z = torch.randn(2, m, n, 30, dtype=torch.float64)
     draws, rows = torch.randperm(m), torch.randperm(n)
-    for loss in (
-        lambda x, z: functional.mmm_loss(list(x), reduction="none"),
-        lambda x, z: functional.mode_seeking_loss(list(x), list(z), reduction="none"),
-    ):
-        assert_near(loss(x[draws][:, rows], z[draws][:, rows]), loss(x, z)[rows], 1e-10, scale=1.0)
+
+    def loss(x, z):
+        return functional.mode_seeking_loss(list(x), list(z), reduction="none")
+
+    assert_near(loss(x[draws][:, rows], z[draws][:, rows]), loss(x, z)[rows], 1e-10, scale=1.0)
 
 
 @given(repeating, st.floats(1e-4, 1e4), st.floats(-10, 10), seeds)
@@ -236,14 +200,6 @@ def test_scale_invariances(path, labels, scale, shift, seed):
     moved_x, moved_y = (x + shift) * scale, (y + shift) * scale
     tiny = 1e-30
     pairs = [
-        (
-            functional.mmm_loss(moved_x, labels, real=3 * moved_y),
-            functional.mmm_loss(x, labels, real=3 * y),
-        ),
-        (
-            functional.mmm_loss(moved_x, labels, eps=1e-12),
-            functional.mmm_loss(x, labels, eps=1e-12) - math.log(scale),
-        ),
         (functional.pixel_norm(x * scale, tiny, 0.2), functional.pixel_norm(x, tiny, 0.2)),
         (
             functional.minibatch_stddev(moved_x, labels, eps=tiny)[:, -1] / scale,

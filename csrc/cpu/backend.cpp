@@ -3,7 +3,6 @@
 
 #include <algorithm>
 #include <atomic>
-#include <cmath>
 
 #include "cpu/runtime.h"
 #include "resize_conv.h"
@@ -25,31 +24,6 @@ Isa best_isa() {
 }
 
 std::atomic<Isa> chosen{best_isa()};
-
-// The eigenvalues and eigenvectors of one side's block of the Gram matrix, from LAPACK.
-struct Eigen {
-  Tensor values, vectors;
-  Spectrum spectrum;
-
-  Eigen(Tensor gram, int64_t first, int64_t rank) {
-    check(rank > 0, "no condition has two samples");
-    // LAPACK raises on NaN, so NaN goes round it. A Gram matrix is finite if its trace is.
-    double trace = 0;
-    with_wide_type(dtype_of("gram", gram), [&]<class A>(A) {
-      const A* entries = (const A*)gram.const_data_ptr();
-      const int64_t step = gram.size(0) + 1;
-      for (int64_t i = first; i < first + rank; ++i) trace += entries[i * step];
-    });
-    for (int d = 0; d < 2; ++d) gram = torch::stable::narrow(gram, d, first, rank);
-    if (!std::isfinite(trace)) torch::stable::zero_(gram);
-    const auto results = aten<2>("linalg_eigh", "", gram, std::string("L"));
-    values = results[0];
-    vectors = expect("vectors", torch::stable::transpose(results[1], 0, 1), {rank, rank},
-                     gram.scalar_type());
-    if (!std::isfinite(trace)) torch::stable::fill_(values, NAN);
-    spectrum = {values.const_data_ptr(), vectors.const_data_ptr(), rank};
-  }
-};
 
 }  // namespace
 
@@ -93,20 +67,6 @@ template void run(const PixelNorm&);
 template void run(const MinibatchStdDev&);
 template void run(const ModeSeeking&);
 template void run(const ModeSeekingBackward&);
-
-template <>
-void run(const Mmm& args) {
-  const Tensor gram = allocate({args.side(), args.side()}, wide_type(args.fake.draws.dtype));
-  int64_t ranks[2];
-  run(cpu::ContrastGram{args, gram.mutable_data_ptr(), ranks});
-  const cpu::Eigen own(gram, 0, ranks[0]);
-  std::optional<cpu::Eigen> data;
-  if (args.has_real()) data.emplace(gram, ranks[0], ranks[1]);
-  run(cpu::MmmLoss{args, gram.const_data_ptr(), own.spectrum,
-                   data ? data->spectrum : cpu::Spectrum{}});
-}
-
-void backend::mmm_backward(const MmmBackward& args, const Tensor&) { run(args); }
 
 Tensor backend::resize_conv(const ResizeProblem& problem, const std::optional<Tensor>& bias,
                             bool channels_last) {

@@ -27,21 +27,4 @@ void advise_huge_pages(void* data, size_t bytes);
 template <class Args>
 struct Winograd : Args {};
 
-// The steps of the MMM loss on either side of LAPACK. Contrasts fill a matrix's top left corner.
-struct ContrastGram : MmmSides {
-  void* gram;      // [side()][side()], with real's contrasts right after the last of fake's.
-  int64_t* ranks;  // How many contrasts each side has.
-};
-
-// Of one side's Gram matrix.
-struct Spectrum {
-  const void *values, *vectors;  // Ascending, and [eigenvalue][contrast].
-  int64_t rank;
-};
-
-struct MmmLoss : Mmm {
-  const void* gram;
-  Spectrum own, data;
-};
-
 }  // namespace modegan::cpu

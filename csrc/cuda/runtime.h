@@ -47,23 +47,6 @@ class Grouping {
   std::shared_ptr<void> tables_;
 };
 
-// The MMM loss, on either side of cuBLAS. `matrix` is wide and [side][features].
-struct FormContrasts {
-  Draws draws;
-  Groups groups;
-  void* matrix;
-};
-
-struct SpreadContrasts : FormContrasts {
-  const void* grad;
-  Buffers grad_draws;
-};
-
-struct MmmFromGrams : Mmm {
-  Groups groups[2];  // Of the fake and the real side.
-  const void* gram;  // Of fake's contrasts and then real's, not yet divided by the features.
-};
-
 // Resize-conv, on either side of cuDNN.
 // to[b][a][j] = the sum over i < scale of from[a][b][taps - 1 - j + i], along both axes. This
 // folds weights into those of a transposed convolution, and is its own adjoint.

@@ -3,18 +3,16 @@
 A sample's minor mode is its difference from the mean of its condition.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modegan.ops import eigen, tensors
-from modegan.ops.dispatch import Gradients, Op, pull_back
+from modegan.ops import tensors
 
 _TIE = 1e-4  # Log singular values closer than this are equal but for rounding.
 _TINY = 1e-30
-_ONE_BLOCK = 128  # On CUDA one block finds the eigenvalues, in a time cubic in their number.
 
 
 Minor = tuple[Tensor, Tensor, Tensor]  # Minor modes as rows, their conditions, and their freedom.
@@ -69,7 +67,7 @@ def spectrum(minor: Minor) -> tuple[Tensor, Tensor]:
         same = ids[:, None] == ids
         gram = gram - same * (0.01 * size * (n + ids) / (n * same.sum(1)))
     # LAPACK raises on NaN, so NaN goes round it.
-    values = eigen.eigvalsh(gram.nan_to_num(0, 0, 0)).flip(0).clamp_min(0) + 0 * size
+    values = torch.linalg.eigvalsh(gram.nan_to_num(0, 0, 0)).flip(0).clamp_min(0) + 0 * size
     return values * rank / (freedom * features), rank
 
 
@@ -91,7 +89,7 @@ def misalignment(fake: Minor, real: Minor, eps: float) -> Tensor:
     ridge = eps**2 * total / real_freedom + _TINY
     with _without_autocast(x):
         few = not _surely_less(2 * y.shape[1], y.shape[0])
-        values, vectors = eigen.eigh((y @ y.T if few else y.T @ y).nan_to_num(0, 0, 0))
+        values, vectors = torch.linalg.eigh((y @ y.T if few else y.T @ y).nan_to_num(0, 0, 0))
         weights = 1 / (values.clamp_min(0) + ridge)
         if few:
             along = (x @ y.T @ vectors).square() @ weights
@@ -146,55 +144,8 @@ def _at_rank(data: Tensor, data_rank: Tensor, place: Tensor, rank: Tensor) -> Te
     return stretched * rank / (stretched.sum() + _TINY)
 
 
-def _fake(
-    fakes: list[Tensor],
-    labels: Tensor | None,
-    reals: list[Tensor],
-    real_labels: Tensor | None,
-    *rest: Any,
-) -> tuple[Tensor, Tensor]:
-    """The second output mixes the fake and real contrasts into the gradient of the fake ones."""
-    loss = fakes[0].new_empty((), dtype=tensors.wide_dtype(fakes[0]))
-    side = Batch(fakes, labels).most_directions()
-    real_side = Batch(reals, real_labels).most_directions() if reals else 0
-    return loss, loss.new_empty(side, side + real_side)
-
-
-def _gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
-    grads = _backward.differentiable(*args)
-    return [*grads, *[None] * (len(needs) - len(grads))]
-
-
-_backward = Op(
-    "mmm_backward",
-    lambda grad, _, fakes, *rest: pull_back(reference, grad, fakes, *rest)[: len(fakes)],
-    lambda grad, _, fakes, *rest: [tensors.empty(x, x.shape, rest[-1]) for x in fakes],
-)
-_op = Op("mmm", reference, _fake, _gradient, extra_output=True)
-
-
-def _suits_kernel(batch: Batch) -> bool:
-    x, directions = batch.draws[0], batch.most_directions()
-    if isinstance(x.numel(), torch.SymInt):  # Exported, so bound for the reference at any size.
-        return False
-    # With many small samples, such as points in the plane, the reference is linear in their number.
-    if directions * x.shape[0] > x.numel() or len(batch.draws) > tensors.MOST_DRAWS:
-        return False
-    if not x.is_cuda or directions <= _ONE_BLOCK:
-        return True
-    # The reference makes the host wait, which a CUDA graph forbids.
-    return not torch.compiler.is_compiling() and torch.cuda.is_current_stream_capturing()
-
-
 def mmm(fake: Batch, real: Batch | None, eps: float, alignment: float) -> Tensor:
     """Returns the loss of the whole batch. Each side needs a condition with several samples."""
-    suits, wide = _suits_kernel(fake), tensors.wide_dtype(fake.draws[0])
-    if real is None:
-        real = Batch([], None)
-    else:
-        suits = suits and _suits_kernel(real)
-        if tensors.wide_dtype(real.draws[0]) != wide:
-            real = Batch([x.to(wide) for x in real.draws], real.labels)
-    options = float(eps), float(alignment), tensors.is_channels_last(fake.draws[0])
-    op = _op if suits else reference
-    return op(fake.draws, fake.labels, real.draws, real.labels, *options)[0]
+    wide = tensors.wide_dtype(fake.draws[0])
+    real = Batch([], None) if real is None else Batch([x.to(wide) for x in real.draws], real.labels)
+    return reference(fake.draws, fake.labels, real.draws, real.labels, eps, alignment, False)[0]
