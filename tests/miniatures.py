@@ -135,11 +135,14 @@ main()
 class Model(nn.Module):
     def __init__(self, twice):
         super().__init__()
+        self.disContent = None
         self.gen, self.twice = painter().cuda(0), twice
+        self.gen.forward_a = self.gen.forward_b = lambda c, z: self.gen(c + z)
         self.optimizer = torch.optim.SGD(self.parameters(), 0.01)
 
     def forward(self):
-        self.input_A, self.input_B = 9 * torch.randn(2, 2, 3, 4, 4)
+        self.real_A_encoded, self.real_B_encoded = 9 * torch.randn(2, 1, 3, 4, 4)
+        self.z_content_a, self.z_content_b = torch.randn(2, 1, 4, 1, 1)
         self.z_random, self.z_random2 = torch.randn(2, 1, 4, 1, 1)
         self.fake_A_random = self.fake_B_random = self.gen(self.z_random)
         self.fake_A_random2 = self.fake_B_random2 = self.gen(self.z_random2)

@@ -65,7 +65,8 @@ class Seeking(nn.Module):
 class Mmm(nn.Module):
     def __init__(self):
         super().__init__()
-        self.mean, self.each = modegan.MMMLoss(), modegan.MMMLoss(reduction="none")
+        # In eval mode a call can be repeated. The memory has tests of its own.
+        self.mean, self.each = (modegan.MMMLoss(reduction=r).eval() for r in ("mean", "none"))
         self.printed = modegan.MMMLoss("printed")
 
     def forward(self, x, labels):

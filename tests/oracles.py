@@ -76,33 +76,63 @@ def squared_singular_values(groups):
     return torch.linalg.svdvals(minor) ** 2 / max(minor.shape)
 
 
-def misalignment(fakes, reals, eps):
-    x, y = contrasts(fakes), contrasts(reals)
-    ridge = eps**2 * y.square().sum(1).mean()
-
-    def explained(rows, by):
-        products = by @ rows.T
-        gram = by @ by.T + ridge * torch.eye(len(by), dtype=by.dtype)
-        return (products * torch.linalg.solve(gram, products)).sum()
-
-    held_out = 0
+def held_out_share(reals, ridge):
+    """How much of each real minor mode the other real samples explain."""
+    total = 0
     for g, group in enumerate(reals):
         for i, sample in enumerate(group):
             others = [*reals[:g], torch.cat([group[:i], group[i + 1 :]]), *reals[g + 1 :]]
-            held_out += explained((sample - group.mean(0)).reshape(1, -1), contrasts(others))
-    wanted = held_out / (y.square().sum() + ridge * len(y))
-    share = (explained(x, y) + ridge * len(x)) / (x.square().sum() + ridge * len(x))
-    return (wanted / share).clamp_min(1).log()
+            total += explained((sample - group.mean(0)).reshape(1, -1), contrasts(others), ridge)
+    return total / (contrasts(reals).square().sum() + ridge * len(contrasts(reals)))
 
 
-def mmm_loss(fakes, labels=None, *, real=None, eps=0.01):
-    """For real data that is grouped as the fakes are."""
-    fakes = conditions(fakes, labels)
-    own = squared_singular_values(fakes)
-    if real is None:
-        return -(own + eps**2).sqrt().log().mean()
-    reals = conditions(real, labels)
-    data = squared_singular_values(reals)
-    floor = eps**2 * data.mean()
-    shortfall = ((data + floor).sqrt().log() - (own + floor).sqrt().log()).relu().mean()
-    return shortfall + misalignment(fakes, reals, eps) / 4
+def explained(rows, by, ridge):
+    products = by @ rows.T
+    gram = by @ by.T + ridge * torch.eye(len(by), dtype=by.dtype)
+    return (products * torch.linalg.solve(gram, products)).sum()
+
+
+def haar_energies(x):
+    """Of images whose sides are powers of two."""
+    energies, signs = [], torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=x.dtype)
+    kernels = torch.einsum("ai,bj->abij", signs, signs).reshape(4, 1, 2, 2) / 2
+    x = x.flatten(0, 1)[:, None]
+    while min(x.shape[2:]) >= 4:
+        bands = F.conv2d(x, kernels, stride=2)
+        x, energies = bands[:, :1], [*energies, *bands[:, 1:].square().sum((0, 2, 3))]
+    return torch.stack(energies)
+
+
+def channel_energies(x):
+    return torch.linalg.qr(x.movedim(1, -1).flatten(0, -2)).R.diagonal() ** 2
+
+
+def huber_hinge(gap, margin):
+    excess = (gap - margin).clamp_min(0)
+    return torch.where(excess < 0.1, 5 * excess**2, excess - 0.05)
+
+
+def mmm_without_real(fakes, eps=0.01):
+    return -(squared_singular_values(fakes) + eps**2).sqrt().log().mean()
+
+
+def mmm_parts(fakes, reals, eps=0.01):
+    """Spread and alignment on one batch, for groups of equal sizes and channels of range 1."""
+    x, y = contrasts(fakes), contrasts(reals)
+    ridge, error = eps**2 * y.square().sum() / min(y.shape), len(y) ** -0.5
+    own, data = ((torch.linalg.svdvals(side) ** 2 + ridge).sqrt().log() for side in (x, y))
+    share = (explained(x, y, ridge) + ridge * len(x)) / (x.square().sum() + ridge * len(x))
+    alignment = huber_hinge((held_out_share(reals, ridge).clamp_min(1e-3) / share).log(), error)
+    if fakes[0].dim() == 4:
+        gaps = []
+        for energies in haar_energies, channel_energies:
+            ours, theirs = (energies(side.view(-1, *fakes[0].shape[1:])) for side in (x, y))
+            ours, theirs = (e + eps**2 * theirs.mean() for e in (ours + eps**2 * theirs, theirs))
+            gaps += [((ours / ours.sum()).log() - (theirs / theirs.sum()).log()).abs() / 2]
+        alignment = alignment + 8 * huber_hinge(torch.cat(gaps), error).mean()
+    strong = [
+        (torch.linalg.svdvals(side) ** 2 * eps**2 / ridge).log1p().sum() / 2 + eps**2 * min(y.shape)
+        for side in (x, y)
+    ]
+    gap = max((data - own).mean(), (strong[1] / strong[0]).sqrt().log())
+    return {"spread": huber_hinge(gap, error / 2), "alignment": alignment / 4}

@@ -180,6 +180,7 @@ def run_rank(rank, folder):
     torch.manual_seed(0)
     gan, shards = Gan().double(), [example(5), example(7)]
     shards = [(x.double(), labels) for x, labels in shards]
+    gan.mmm.eval()  # Its memory would make the steps differ.
     alone = copy.deepcopy(gan)
     # Older versions cannot run any batch norm twice before a backward pass while they broadcast.
     options = {} if torch.__version__ >= "2.13" else {"broadcast_buffers": False}

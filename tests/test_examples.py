@@ -79,7 +79,7 @@ def test_the_benchmark_runs_and_its_peers_compute_the_same(step, tmp_path, monke
     monkeypatch.setattr(run, "take_turns", lambda steps, *_: dict.fromkeys(steps, (1.0, 1.0)))
     monkeypatch.setattr(run.machine, "describe", lambda *_: {"flops": 1, "bandwidth": 1})
     run.main()  # It exits if a contender disagrees.
-    assert capsys.readouterr().out.count(", tiny | 1.00x (1.00x)") == 10
+    assert capsys.readouterr().out.count(", tiny | 1.00x (1.00x)") == 8
 
 
 @pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads Linux's own accounts")

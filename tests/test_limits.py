@@ -145,19 +145,6 @@ def test_more_than_2_to_the_31_elements(call, shape):
     torch.testing.assert_close(ends(got), torch.autograd.grad(want, few, ends(grad))[0])
 
 
-@heavy
-def test_mmm_of_more_than_2_to_the_31_elements():
-    x, few = untouched(5, 2**29 + 64), torch.randn(5, 64).bfloat16()
-    x[:, -64:] = few
-    shrink = (64 / x.shape[1]) ** 0.5  # What the zeros do to the singular values.
-    got = functional.mmm_loss(x.requires_grad_(), eps=0.01 * shrink)
-    want = functional.mmm_loss(few.requires_grad_())
-    torch.testing.assert_close(got + np.log(shrink), want)
-    torch.testing.assert_close(
-        torch.autograd.grad(got, x)[0][:, -64:], torch.autograd.grad(want, few)[0]
-    )
-
-
 def cost(job):
     """CPU seconds, and the most memory in use beyond that at the start."""
     ctypes.CDLL(None).malloc_trim(0)

@@ -1,60 +1,93 @@
-"""The study of cures for collapse, in miniature."""
+"""The study of cures for collapse, in miniature, and its rivals against their formulas."""
 
 import json
+import math
 import sys
 from argparse import Namespace
 
 import pytest
+import scipy.linalg
 import torch
-from study import methods, run, tasks
+import torch.nn.functional as F
+from study import benches, methods, run, tasks
 from test_examples import write_idx
 
 
 def test_the_study_runs_and_resumes(tmp_path, monkeypatch, capsys):
     write_idx(tmp_path, pack=False)
-    monkeypatch.setattr(tasks.features, "resnet18_64px", lambda: lambda x: x[:, 0, 0])
-    monkeypatch.setattr(tasks, "CLASSIFIER_STEPS", 2)
-    monkeypatch.setattr(tasks, "STACKS", 64)
-    monkeypatch.setattr(run, "COUNTED", 80)
-    options = ["--cifar", tmp_path, "--fashion", tmp_path, "--out", tmp_path / "out"]
-    options += ["--steps", 1, "--seeds", 1, "--tasks", "cifar", "stacked", "--device", "cpu"]
+    monkeypatch.setattr(benches, "JUDGES", {"resnet": lambda: lambda x: x[:, 0, 0]})
+    for name, value in dict(CLASSIFIER_STEPS=2, SAMPLES=64, COUNTED=80, SCORED=80).items():
+        monkeypatch.setattr(benches, name, value)
+    monkeypatch.setattr(benches.PointBench, "draw", lambda *_: None)
+    options = ["--mnist", tmp_path, "--out", tmp_path / "out", "--steps", 1, "--seeds", 1]
+    options += ["--tasks", "ring", "stacked", "--device", "cpu"]
     monkeypatch.setattr(sys, "argv", ["study", *map(str, options)])
     run.main()
-    table = capsys.readouterr().out
-    assert "nan" not in table
-    assert all(f"| stacked | {method} |" in table for method in methods.METHODS)
+    tables = capsys.readouterr().out
+    assert "nan" not in tables
+    assert all(tables.count(f"| {method} |") == 2 for method in methods.METHODS)
 
-    *kept, lost = sorted((tmp_path / "out").glob("*/*.json"))
-    times = [path.stat().st_mtime_ns for path in kept]
-    lost.unlink()
+    path = tmp_path / "out" / "scores.jsonl"
+    *kept, _ = path.read_text().splitlines(keepends=True)
+    path.write_text("".join(kept))
     run.main()
-    assert capsys.readouterr().out == table
-    assert [path.stat().st_mtime_ns for path in kept] == times
+    assert capsys.readouterr().out == tables
+    assert path.read_text().splitlines(keepends=True)[:-1] == kept
 
-    sys.argv += ["--steps", "2"]
-    with pytest.raises(SystemExit, match="steps = 1, not 2"):
+    sys.argv += ["--tasks", "cifar"]
+    with pytest.raises(SystemExit):
         run.main()
+    assert "needs a folder as --cifar" in capsys.readouterr().err
 
 
-def test_rivals_get_their_best_setting_and_fresh_seeds(tmp_path, monkeypatch):
+def test_a_rival_climbs_to_its_best_setting_and_gets_fresh_seeds(tmp_path, monkeypatch):
     def train(args, job):
-        job.path(args).parent.mkdir(exist_ok=True)
-        scores = {"distance": abs(job.setting - 0.3) + job.seed, "coverage": 0.5}
-        job.path(args).write_text(json.dumps(scores))
+        return {"resnet": abs(math.log(job.setting / 0.03)) + job.seed}
 
     monkeypatch.setattr(run, "train", train)
-    args = Namespace(out=tmp_path, tasks=["fashion"], methods=["MSGAN"], seeds=3)
-    row = run.table(run.study(args, map)).splitlines()[-1]
-    assert row == "| fashion | MSGAN | 0.3 | 1.0 ± 1.0 | 0.50 ± 0.00 |  |"
-    assert len(list(tmp_path.glob("fashion/*"))) == 3  # No tuning on the task that is held back.
+    args = Namespace(scores=tmp_path / "scores.jsonl", seeds=3, steps=None)
+    args.scores.touch()
+    assert run.tables([run.compare(args, ("cifar", "MSGAN"))]).endswith("| 0.03 | 1.0 ± 1.0 |")
+    rows = map(json.loads, args.scores.read_text().splitlines())
+    tried = sorted(row["setting"] for row in rows if row["seed"] == run.TUNING_SEED)
+    assert tried == [0.01, 0.03, 0.1, 0.3, 1, 3]
+
+
+def test_points_are_scored_by_hand():
+    bench = benches.PointBench(tasks.TASKS["grid"])
+    fake = torch.tensor([[0.0, 0.14], [0.1, 0.0], [2.0, 2.0], [4.0, 3.84]])
+    kl = 2 / 3 * math.log(50 / 3) + 1 / 3 * math.log(25 / 3)
+    assert bench.score(fake) == pytest.approx({"modes": 2, "kl": kl, "good": 0.75})
 
 
 def test_r3gan_by_hand():
-    class Linear(torch.nn.Module):
-        def forward(self, x, labels):
-            return 3 * x
-
-    gan, x = methods.R3GAN(Linear(), Linear(), 0.5), torch.ones(4, 1)
+    gan, x = methods.R3GAN(tasks.TASKS["ring"], 1, 2, 0.5), torch.ones(4, 1)
+    gan.critic.forward = lambda x, labels: 3 * x
     terms = gan.critic_loss(x, 0 * x, torch.zeros(4))
-    assert terms["critic"].item() == pytest.approx(torch.tensor(-3.0).exp().log1p().item())
+    assert terms["critic"].item() == pytest.approx(math.log1p(math.exp(-3)))
     assert terms["penalties"].item() == 0.5 / 2 * (9 + 9)
+    loss = gan.generator_loss(x, 0 * x, torch.zeros(4), None)["generator"]
+    assert loss.item() == pytest.approx(math.log1p(math.exp(3)))
+
+
+@pytest.mark.parametrize("n", [4, 20])
+def test_bures_by_matrix_roots(n):
+    fake, real = torch.randn(2, n, 6, dtype=torch.float64)
+    a, b = (F.normalize(x - x.mean(0)) for x in (fake, real))
+    root = scipy.linalg.eigvals(a.T @ a @ b.T @ b / n**2).real.clip(0) ** 0.5
+    assert methods.BuresGAN.term(fake, real).item() == pytest.approx(2 - 2 * root.sum())
+
+
+@pytest.mark.parametrize("n", [4, 20])
+def test_gdpp_of_equal_batches(n):
+    x = torch.randn(n, 6, dtype=torch.float64)
+    values = torch.linalg.eigvalsh(F.normalize(x) @ F.normalize(x).T)
+    weights = (values - values.min()) / (values.max() - values.min())
+    torch.testing.assert_close(methods.GDPP.term(x, x), -weights.sum())
+
+
+def test_a_pack_has_one_class():
+    gan = methods.PacGAN(tasks.TASKS["cifar"], 10, 3, 2)
+    x, labels = torch.randn(8, 3, 16, 16, requires_grad=True), torch.arange(8) // 4
+    (gradient,) = torch.autograd.grad(gan.critic(x, labels)[1], x)
+    assert gradient.flatten(1).any(1).nonzero().flatten().tolist() == [2, 3]

@@ -19,9 +19,9 @@ zs = [noise, torch.randn_like(noise)]
 """  # noqa: E501
 LOSS = {
     "mode-seeking": "errG_total += {weight} * modegan.ModeSeekingLoss()([fake_imgs, others], zs)",
-    "mmm": "errG_total += {weight} * modegan.MMMLoss()([fake_imgs, others], real=imgs)",
+    "mmm": "errG_total += {weight} * mmm([fake_imgs, others], real=imgs)",
 }
-WEIGHTS = {"mode-seeking": 1.0, "mmm": 0.4}
+MODULE = "mmm = modegan.MMMLoss()"
 
 
 def configure(args: argparse.Namespace, variables: Variables) -> None:
@@ -61,8 +61,9 @@ def main(argv: list[str] | None = None) -> Variables:
     if args.fuse:
         additions.append(Lines("trainer.py", "train", "after", "netG", FUSE))
     if args.loss != "none":
-        weight = WEIGHTS[args.loss] if args.weight is None else args.weight
+        weight = upstream.weight(args)
         additions += [
+            Lines("trainer.py", "train", "after", "netG", MODULE),
             Lines("trainer.py", "train", "instead of", "fake_imgs", DRAWS),
             Lines("trainer.py", "train", "after", "kl_loss", LOSS[args.loss].format(weight=weight)),
         ]

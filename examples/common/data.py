@@ -27,14 +27,14 @@ PALETTES = {
 
 @dataclass
 class Dataset:
-    images: Tensor  # uint8, (N, channels, size, size)
+    images: Tensor  # uint8, (N, channels, size, size), or points as floats
     labels: Tensor  # Indices into `classes`.
     classes: list[str]
     modes: Tensor | None = None  # If they can be counted: (classes, modes, channels, size, size)
 
 
 def to_float(images: Tensor) -> Tensor:
-    return images / 127.5 - 1
+    return images if images.is_floating_point() else images / 127.5 - 1
 
 
 def load(path: Path | None, size: int, least: int = 1, keep: list[int] | None = None) -> Dataset:

@@ -37,6 +37,7 @@ class Generator(nn.Module):
         channels: list[int],
         upsample: Upsample = transposed,
         first: int = 4,
+        norm: bool = True,
     ) -> None:
         super().__init__()
         self.register_buffer("conditions", conditions)
@@ -44,7 +45,8 @@ class Generator(nn.Module):
         self.project = nn.Linear(noise + conditions.shape[1], channels[0] * first**2)
         self.layers = nn.Sequential()
         for inputs, outputs in pairwise(channels):
-            self.layers.extend([nn.BatchNorm2d(inputs), nn.ReLU(), upsample(inputs, outputs)])
+            self.layers.extend([nn.BatchNorm2d(inputs)] if norm else [])
+            self.layers.extend([nn.ReLU(), upsample(inputs, outputs)])
         initialize(self)
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:

@@ -21,11 +21,11 @@ class GAN(nn.Module):
     noise, batch_size, per_class = 100, 32, 2
     rates, betas = (2e-4, 2e-4), (0.5, 0.999)  # Adam's, with the generator's rate first.
 
-    def __init__(self, generator: nn.Module, critic: nn.Module) -> None:
+    def __init__(self, generator: nn.Module, critic: nn.Module, decay: float = 0.98) -> None:
         super().__init__()
         self.generator, self.critic = generator, critic
         self.average = AveragedModel(
-            generator, multi_avg_fn=get_ema_multi_avg_fn(0.98), use_buffers=True
+            generator, multi_avg_fn=get_ema_multi_avg_fn(decay), use_buffers=True
         )
         self.step = 0
 

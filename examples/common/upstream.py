@@ -47,7 +47,7 @@ def argument_parser(description: str, steps: int, out: str, data: str) -> argpar
     parser.add_argument("--repo", type=Path, required=True, metavar="PATH", help="your clone")
     parser.add_argument("--data", type=Path, metavar="PATH", help=data)
     parser.add_argument("--loss", choices=["none", "mode-seeking", "mmm"], default="mmm")
-    parser.add_argument("--weight", type=finite, help="of the loss (default: as in the README)")
+    parser.add_argument("--weight", type=finite, help="of the loss (default: 1, or 2 for mmm)")
     return parser
 
 
@@ -55,6 +55,10 @@ def finite(text: str) -> float:
     if not abs(float(text)) < float("inf"):
         raise ValueError(text)
     return float(text)
+
+
+def weight(args: argparse.Namespace) -> float:
+    return {"mmm": 2.0}.get(args.loss, 1.0) if args.weight is None else args.weight
 
 
 def find_script(repo: Path, *candidates: str) -> Path:

@@ -25,7 +25,7 @@ other = torch.randn_like(noise)
 errG = errG + {weight} * modegan.ModeSeekingLoss()([fake, netG(other)], [noise, other])
 """,
     "mmm": """
-if len(fake) > 1: errG = errG + {weight} * modegan.MMMLoss()(fake, real=real_cpu)
+errG = errG + {weight} * mmm(fake, real=real_cpu)
 """,
 }
 CONDITIONAL_LOSS = {
@@ -36,9 +36,10 @@ self.loss_lz = {weight} * modegan.ModeSeekingLoss()(draws, [self.z_random, self.
 """,
     "mmm": """
 draws = [self.fake_image1, self.fake_image2]
-self.loss_lz = {weight} * modegan.MMMLoss()(draws, self.label, real=self.real_image)
+self.loss_lz = {weight} * self.mmm(draws, self.label, real=self.real_image)
 """,
 }
+MODULE, CONDITIONAL_MODULE = "mmm = modegan.MMMLoss()", "self.mmm = modegan.MMMLoss()"
 REPLACE = "print(modegan.replace_transposed({generator}, mode={mode!r}))"
 
 
@@ -49,6 +50,8 @@ def unconditional(script: Path, args: argparse.Namespace, options: list[str]) ->
         Lines(script.name, "", "after", "errG", loss),
         Lines(script.name, "", "after", "optimizerG.step", upstream.stop_after(args.steps)),
     ]
+    if args.loss == "mmm":
+        additions.append(Lines(script.name, "", "after", "netG", MODULE))
     if args.replace:
         replace = REPLACE.format(generator="netG", mode=args.replace)
         additions.append(Lines(script.name, "", "before", "optimizerG", replace))
@@ -82,6 +85,8 @@ def conditional(script: Path, args: argparse.Namespace, options: list[str]) -> V
         Lines("model.py", "update_G", "instead of", "self.loss_lz", loss),
         Lines(script.name, "main", "after", "model.update_G", upstream.stop_after(args.steps)),
     ]
+    if args.loss == "mmm":
+        additions.append(Lines("model.py", "__init__", "after", "self.G", CONDITIONAL_MODULE))
     if args.replace:
         replace = REPLACE.format(generator="self.G", mode=args.replace)
         additions.append(Lines("model.py", "__init__", "after", "self.G", replace))
@@ -144,13 +149,13 @@ def save_real(path: Path, dataset: data.Dataset, count: int) -> None:
 def main(argv: list[str] | None = None) -> Variables:
     folders = "a folder of images with a subfolder for each class (default: plaids)"
     parser = upstream.argument_parser(__doc__, 1000, "runs/dcgan", folders)
-    parser.set_defaults(weight=1.0)
     parser.add_argument("--replace", choices=["nearest", "bilinear"], help="replace_transposed")
     parser.add_argument("--width", type=training.positive, help="of both networks")
     parser.add_argument(
         "--samples", type=training.positive, default=SAMPLES, help="to save at the end"
     )
     args, options = parser.parse_known_args(argv)
+    args.weight = upstream.weight(args)
     script = upstream.find_script(args.repo, "dcgan/main.py", "DCGAN-Mode-Seeking/train.py")
     if args.data and not args.data.is_dir():
         raise SystemExit(f"--data {args.data} is not a folder")

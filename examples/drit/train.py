@@ -8,7 +8,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from common import stand_in, upstream
 from common.upstream import Lines, Variables
 
-WEIGHTS = {"none": 0.0, "mode-seeking": 1.0, "mmm": 2.0}
+MODULES = "self.mmm_a, self.mmm_b = modegan.MMMLoss(), modegan.MMMLoss()"
 LOSS = {
     "none": "",
     "mode-seeking": """
@@ -17,10 +17,13 @@ loss_lz_AB = {weight} * seek([self.fake_B_random, self.fake_B_random2], zs)
 loss_lz_BA = {weight} * seek([self.fake_A_random, self.fake_A_random2], zs)
 """,
     "mmm": """
-loss_lz_AB = {weight} * modegan.MMMLoss()([self.fake_B_random, self.fake_B_random2], real=self.input_B)
-loss_lz_BA = {weight} * modegan.MMMLoss()([self.fake_A_random, self.fake_A_random2], real=self.input_A)
+zs = torch.cat([self.z_random, self.z_random2])
+own_a = self.gen.forward_a(self.z_content_a.repeat(2, 1, 1, 1), zs).chunk(2)
+own_b = self.gen.forward_b(self.z_content_b.repeat(2, 1, 1, 1), zs).chunk(2)
+loss_lz_BA = {weight} * self.mmm_a(own_a, real=self.real_A_encoded)
+loss_lz_AB = {weight} * self.mmm_b(own_b, real=self.real_B_encoded)
 loss_z_L1_a = loss_z_L1_b = torch.zeros(())
-""",  # noqa: E501
+""",
 }
 REPLACE = "print(modegan.replace_transposed(model.gen, mode={mode!r}))"
 
@@ -48,9 +51,10 @@ def main(argv: list[str] | None = None) -> Variables:
         if not domain.is_dir() or not any(domain.iterdir()):
             raise SystemExit(f"{domain} must be a folder of images")
 
-    loss = LOSS[args.loss].format(weight=WEIGHTS[args.loss] if args.weight is None else args.weight)
+    loss = LOSS[args.loss].format(weight=upstream.weight(args))
     additions = [
         SHIM,
+        Lines("model.py", "__init__", "after", "self.disContent", MODULES),
         Lines("model.py", "backward_G_alone", "before", "loss_z_L1", loss),
         Lines(script.name, "main", "after", "model.update_EG", upstream.stop_after(args.steps)),
     ]

@@ -46,8 +46,10 @@ class MMMGAN(GAN):
         terms = super().generator_loss(real, fake, labels, noise)
         if self.loss == "mode-seeking":
             terms[self.loss] = self.weight * self.mode_seeking(self.draws(fake), self.draws(noise))
-        elif self.loss != "none":
-            terms[self.loss] = self.weight * self.mmm(self.draws(fake), real=self.draws(real))
+        elif self.loss == "printed":
+            terms[self.loss] = self.weight * self.mmm(self.draws(fake))
+        elif self.loss == "mmm":
+            terms[self.loss] = self.weight * self.mmm(fake, labels, real=real, real_labels=labels)
         return terms
 
 

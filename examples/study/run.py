@@ -1,30 +1,28 @@
-"""Compares MMMLoss with other cures for collapse. Run it again to resume, or to see the table."""
+"""Compares MMMLoss with other cures for collapse. Run it again to resume, or to see the tables."""
 
 import argparse
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from functools import lru_cache, partial
 from multiprocessing import get_context
 from pathlib import Path
 from statistics import fmean, stdev
 from typing import NamedTuple
 
 import torch
-from tqdm import tqdm
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common import checkpoint, report, training
+from common import training
 from common.loop import Loop
-from study.methods import METHODS, RIVALS
-from study.tasks import COUNTED, TASKS, Bench
+from study.benches import ImageBench, PointBench, Scores
+from study.methods import METHODS
+from study.tasks import TASKS, Points
 
-TUNING_SEED = 100
-TUNED_ON = {"cifar": "cifar", "stacked": "stacked", "healthy": "cifar", "fashion": "cifar"}
-Scores = dict[str, float]
+TUNING_SEED, PERFECT = 100, "real data"
+DIGITS = {"resnet": 1, "dinov2": 0, "coverage": 2, "modes": 1, "kl": 3, "good": 2}
 
 
 class Run(NamedTuple):
@@ -32,116 +30,121 @@ class Run(NamedTuple):
     method: str
     setting: float
     seed: int
-
-    def path(self, args: argparse.Namespace) -> Path:
-        return args.out / self.task / f"{self.method}-{self.setting:g}-{self.seed}.json"
+    steps: int
 
 
-@cache
-def bench(task: str, path: Path, size: int) -> Bench:
-    return Bench(TASKS[task], path, size)
+@lru_cache(1)
+def bench(name: str, folder: Path | None) -> PointBench | ImageBench:
+    task = TASKS[name]
+    return PointBench(task) if isinstance(task, Points) else ImageBench(task, folder)
 
 
-def train(args: argparse.Namespace, run: Run) -> None:
-    task = bench(run.task, getattr(args, TASKS[run.task].source), args.size)
+def folder_of(args: argparse.Namespace, task: str) -> Path | None:
+    return None if isinstance(TASKS[task], Points) else getattr(args, TASKS[task].source)
+
+
+def train(args: argparse.Namespace, run: Run) -> Scores:
+    task, start = bench(run.task, folder_of(args, run.task)), time.process_time()
+    if run.method == PERFECT:
+        return task.score(task.perfect())
     torch.manual_seed(run.seed)
-    gan, start = METHODS[run.method](*task.networks(), run.setting), time.process_time()
-    for _ in Loop(gan, task.data, run.seed, args.device).run(args.steps):
+    classes, colours = len(task.data.classes), task.data.images.shape[1]
+    gan = METHODS[run.method](task.task, classes, colours, run.setting)
+    for _ in Loop(gan, task.data, run.seed, args.device).run(run.steps):
         pass
-    seconds, classes = time.process_time() - start, len(task.data.classes)
-    samples = gan.sample(range(classes), -(-COUNTED // classes))
-    scores = task.score(torch.stack(samples, 1).flatten(0, 1)) | {"seconds": seconds}
-    path = run.path(args)
-    path.parent.mkdir(exist_ok=True)
-    rows = samples if classes > 1 else list(samples[0][:80].split(8))
-    report.save_picture(path.with_suffix(".png"), {run.method: rows})
-    checkpoint.write(path, lambda file: file.write(json.dumps(scores).encode()))
+    seconds, generator = round(time.process_time() - start), gan.average.module.eval()
+    with torch.no_grad():
+        labels = (torch.arange(task.count, device=args.device) % classes).split(250)
+        noise = (torch.randn(len(x), gan.noise).to(args.device) for x in labels)
+        samples = torch.cat([*map(generator, noise, labels)]).cpu()
+    task.draw(args.out / f"{run.task}-{run.method}-{run.setting:g}-{run.seed}.png", samples)
+    return task.score(samples) | {"seconds": seconds}
 
 
-def study(args: argparse.Namespace, each: Callable[..., Iterable[None]]) -> dict[Run, Scores]:
-    """Tunes each rival with one seed, then runs its best setting with other seeds."""
-
-    def results(title: str, runs: list[Run]) -> dict[Run, Scores]:
-        missing = [run for run in runs if not run.path(args).exists()]
-        list(tqdm(each(partial(train, args), missing), title, len(missing), disable=not missing))
-        return {run: json.loads(run.path(args).read_bytes()) for run in runs}
-
-    rivals = [method for method in RIVALS if method in args.methods]
-    tuning = results(
-        "tuning",
-        [
-            Run(task, method, setting, TUNING_SEED)
-            for task in dict.fromkeys(TUNED_ON[task] for task in args.tasks)
-            for method in rivals
-            for setting in RIVALS[method].settings
-        ],
-    )
-    worst_first = sorted(tuning, key=lambda run: -tuning[run]["distance"])
-    best = {(run.task, run.method): [run.setting] for run in worst_first}
-    return results(
-        "comparing",
-        [
-            Run(task, method, setting, seed)
-            for task in args.tasks
-            for method in args.methods
-            for setting in best.get((TUNED_ON[task], method), METHODS[method].settings)
-            for seed in range(args.seeds)
-        ],
-    )
+def finished(args: argparse.Namespace) -> dict[Run, Scores]:
+    rows = [json.loads(line) for line in args.scores.read_text().splitlines()]
+    return {Run(*(row.pop(name) for name in Run._fields)): row for row in rows}
 
 
-def table(results: dict[Run, Scores]) -> str:
+def compare(args: argparse.Namespace, pair: tuple[str, str]) -> dict[Run, Scores]:
+    """Tunes one method on one task with one seed, then runs its best setting with other seeds."""
+    task, method = pair
+
+    def result(setting: float, seed: int) -> tuple[Run, Scores]:
+        run = Run(task, method, setting, seed, args.steps or TASKS[task].steps)
+        if run not in finished(args):
+            scores = {name: float(f"{x:.5g}") for name, x in train(args, run).items()}
+            with args.scores.open("a") as file:
+                file.write(json.dumps(run._asdict() | scores) + "\n")
+            print(run, scores, file=sys.stderr)
+        return run, finished(args)[run]
+
+    def badness(place: int) -> float:
+        scores = result(settings[place], TUNING_SEED)[1]
+        return scores.get("kl", scores.get("resnet"))
+
+    if method == PERFECT:
+        return dict([result(0, 0)])
+    settings = METHODS[method].settings
+    place, best = None, settings.index(METHODS[method].first)
+    while len(settings) > 1 and place != best:  # Until neither neighbour is better.
+        place = best
+        best = min(
+            (i for i in (place, place - 1, place + 1) if 0 <= i < len(settings)), key=badness
+        )
+    return dict(result(settings[best], seed) for seed in range(args.seeds))
+
+
+def tables(results: list[dict[Run, Scores]]) -> str:
     """Markdown, with the mean and the standard deviation over the seeds."""
-    rows: dict[tuple[str, str, float], list[Scores]] = {}
-    for run, scores in results.items():
-        rows.setdefault(run[:3], []).append(scores)
-    lines = [
-        "| Task | Method | Setting | Distance | Coverage | Missing modes |",
-        "| --- " * 6 + "|",
-    ]
-    for (task, method, setting), seeds in rows.items():
-        cells = [task, method, f"{setting:g}"]
-        for name, digits in ("distance", 1), ("coverage", 2), ("missing", 0):
-            values = [scores[name] for scores in seeds if name in scores]
+    lines, last = [], None
+    for seeds in results:
+        run, first = next(iter(seeds.items()))
+        names = [name for name in DIGITS if name in first]
+        if run.task != last:
+            titles, last = [run.task, "setting", *names], run.task
+            lines += ["", f"| {' | '.join(titles)} |", "| --- " * len(titles) + "|"]
+        cells = [run.method, f"{run.setting:g}" if run.setting else ""]
+        for name in names:
+            values, digits = [scores[name] for scores in seeds.values()], DIGITS[name]
             spread = f" ± {stdev(values):.{digits}f}" if len(values) > 1 else ""
-            cells.append(f"{fmean(values):.{digits}f}{spread}" if values else "")
+            cells.append(f"{fmean(values):.{digits}f}{spread}")
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    add, positive = parser.add_argument, training.positive
-    add("--cifar", type=Path, required=True, help="a folder with a subfolder for each class")
-    add("--fashion", type=Path, required=True, help="a folder of Fashion-MNIST's IDX files")
-    add("--out", type=Path, default="runs/study")
+    add, positive, methods = parser.add_argument, training.positive, [PERFECT, *METHODS]
+    for name in "cifar", "mnist", "fashion":
+        add(
+            f"--{name}", type=Path, help="a folder of IDX files, or with a subfolder for each class"
+        )
+    add("--out", type=Path, default="runs/study", help="gets a picture of each run")
+    add("--scores", type=Path, help="has a line for each run (default: OUT/scores.jsonl)")
     add("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
-    add("--methods", nargs="+", choices=METHODS, default=list(METHODS))
-    add("--steps", type=positive, default=2500)
-    add("--size", type=positive, default=16)
+    add("--methods", nargs="+", choices=methods, default=methods)
+    add("--steps", type=positive, help="default: the task's")
     add("--seeds", type=positive, default=3)
     add("--workers", type=positive, default=1, help="runs at a time, on one thread each")
     add("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     args = parser.parse_args()
-    for folder in args.cifar, args.fashion:
-        if not folder.is_dir():
-            parser.error(f"{folder} is not a folder")
+    for task in args.tasks:
+        folder = folder_of(args, task)
+        if not isinstance(TASKS[task], Points) and not (folder and folder.is_dir()):
+            parser.error(f"the task {task} needs a folder as --{TASKS[task].source}, got {folder}")
 
     args.out.mkdir(parents=True, exist_ok=True)
-    path = args.out / "settings.json"
-    settings = {"steps": args.steps, "size": args.size}
-    settings |= {"cifar": str(args.cifar.resolve()), "fashion": str(args.fashion.resolve())}
-    if any(args.out.glob("*/*.json")):
-        checkpoint.check_settings(path, json.loads(path.read_bytes()), settings)
-    checkpoint.write(path, lambda file: file.write(json.dumps(settings).encode()))
+    args.scores = args.scores or args.out / "scores.jsonl"
+    args.scores.touch()
+    pairs = [(task, method) for task in args.tasks for method in args.methods]
     if args.workers == 1:
-        results = study(args, map)
-    else:
-        with ProcessPoolExecutor(
-            args.workers, get_context("spawn"), torch.set_num_threads, [1]
-        ) as pool:
-            results = study(args, pool.map)
-    print(table(results))
+        print(tables([compare(args, pair) for pair in pairs]))
+        return
+    with ProcessPoolExecutor(
+        args.workers, get_context("spawn"), torch.set_num_threads, [1]
+    ) as pool:
+        print(tables(list(pool.map(partial(compare, args), pairs))))
 
 
 if __name__ == "__main__":

@@ -27,7 +27,10 @@ def take_draws(generate: Callable[[Tensor], T], latents: Sequence[Tensor]) -> li
     """
     check_list("latents", latents)
     device = latents[0].device
-    devices = [] if device.type == "cpu" else [device]
+    devices = [] if device.type == "cpu" else [device.index]
+    if device.type in ("cpu", "cuda") and torch.cuda.is_initialized():
+        # The generator may draw on a GPU wherever its latents are.
+        device, devices = torch.device("cuda"), list(range(torch.cuda.device_count()))
     python_state, numpy_state = random.getstate(), np.random.get_state()
     draws = []
     for z in latents[:-1]:

@@ -1,0 +1,1 @@
+"""What `MMMLoss` is made of."""
