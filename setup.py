@@ -37,8 +37,10 @@ ARCH_NAMES = {
     "Ampere": "8.0",
     "Ada": "8.9",
     "Hopper": "9.0",
-    "Blackwell": "10.0",
+    "Blackwell": "10.0 12.0",
 }
+# Machine code for each family, because PTX needs a driver as new as the toolkit.
+DEFAULT_ARCHS = {"75": "7.5", "80": "8.0", "90": "9.0+PTX", "100": "10.0", "120": "12.0"}
 
 
 def find_compiler() -> list[str] | None:
@@ -89,21 +91,23 @@ def find_nvcc(torch: Path) -> str | None:
     return None
 
 
-def cuda_targets() -> tuple[list[str], list[str]]:
+def cuda_targets(nvcc: str) -> tuple[list[str], list[str]]:
     """Returns the architectures to compile for, and those whose PTX to embed, as in "80"."""
-    words = re.split(
-        r"[;,\s]+", os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip(";, ") or "7.5 8.0 9.0+PTX"
-    )
+    words = re.findall(r"[^;,\s]+", os.environ.get("TORCH_CUDA_ARCH_LIST", ""))
+    if not words:
+        known = subprocess.check_output([nvcc, "--list-gpu-code"], text=True).split()
+        words = [word for arch, word in DEFAULT_ARCHS.items() if f"sm_{arch}" in known]
     archs, ptx = set(), set()
     for word in words:
         name = word.removesuffix("+PTX")
-        # The kernels use nothing that a suffix such as the "a" of 9.0a adds.
-        if not (number := re.fullmatch(r"(\d+)\.(\d)[af]?", ARCH_NAMES.get(name, name))):
-            raise SystemExit(
-                f"TORCH_CUDA_ARCH_LIST takes entries like 8.0 or 9.0+PTX, got {word!r}"
-            )
-        archs.add(number[1] + number[2])
-        ptx |= {number[1] + number[2]} if word != name else set()
+        for version in ARCH_NAMES.get(name, name).split(" "):
+            # The kernels use nothing that a suffix such as the "a" of 9.0a adds.
+            if not (number := re.fullmatch(r"(\d+)\.(\d)[af]?", version)):
+                raise SystemExit(
+                    f"TORCH_CUDA_ARCH_LIST takes entries like 8.0 or 9.0+PTX, got {word!r}"
+                )
+            archs.add(number[1] + number[2])
+            ptx |= {number[1] + number[2]} if word != name else set()
     # With the oldest one's PTX, the driver can compile for any GPU that is not listed and is newer.
     return sorted(archs, key=int), sorted(ptx | {min(archs, key=int)}, key=int)
 
@@ -151,7 +155,7 @@ def ninja_file(compiler: list[str], torch: Path, nvcc: str | None) -> str:
     link(CPU, cpu, cxx, torch_libraries)
 
     if nvcc:
-        archs, ptx = cuda_targets()
+        archs, ptx = cuda_targets(nvcc)
         codes = [(a, f"sm_{a}") for a in archs] + [(a, f"compute_{a}") for a in ptx]
         tool = command(nvcc, *[f"-gencode=arch=compute_{arch},code={code}" for arch, code in codes])
         listed = command(f'-DMODEGAN_ARCHS="{" ".join(f"sm_{a}" for a in archs)}"')
