@@ -1,6 +1,7 @@
 // Checks on tensors, and their way into and out of the kernels' dense buffers.
 #pragma once
 
+#include <dlfcn.h>
 #include <torch/csrc/stable/ops.h>
 
 #include <optional>
@@ -76,6 +77,14 @@ inline bool is_dense(const Tensor& t, bool channels_last) {
   return true;
 }
 
+// The C interface turns exceptions into codes. Their text, which batch-size finders read, can be
+// had from torch 2.13 on. The getter is looked up here because one build serves every version.
+inline std::string torch_error(const std::string& before_2_13) {
+  static const auto get =
+      (const char* (*)())dlsym(RTLD_DEFAULT, "torch_exception_get_what_without_backtrace");
+  return get ? get() : before_2_13;
+}
+
 // For backend::empty().
 inline Tensor empty_on(int32_t device_type, int32_t device_index, const Sizes& sizes,
                        const Sizes& strides, int32_t dtype) {
@@ -83,11 +92,10 @@ inline Tensor empty_on(int32_t device_type, int32_t device_index, const Sizes& s
   if (aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtype, device_type,
                                device_index, &handle) == AOTI_TORCH_SUCCESS)
     return Tensor(handle);
-  // The C interface drops the allocator's words, which tools that search for a batch size read.
   std::ostringstream message;
-  message << (device_type == aoti_torch_device_type_cpu()
-                  ? "DefaultCPUAllocator: can't allocate memory"
-                  : "CUDA out of memory")
+  message << torch_error(device_type == aoti_torch_device_type_cpu()
+                             ? "DefaultCPUAllocator: can't allocate memory"
+                             : "CUDA out of memory")
           << ". modegan asked for a tensor of shape " << sizes;
   throw std::runtime_error(message.str());
 }
@@ -103,8 +111,9 @@ template <size_t Results = 1, class... Args>
 std::array<Tensor, Results> aten(const std::string& name, const char* overload,
                                  const Args&... args) {
   StableIValue stack[] = {torch::stable::detail::from(args)...};
-  TORCH_ERROR_CODE_CHECK(
-      torch_call_dispatcher(("aten::" + name).c_str(), overload, stack, TORCH_ABI_VERSION));
+  if (torch_call_dispatcher(("aten::" + name).c_str(), overload, stack, TORCH_ABI_VERSION) !=
+      AOTI_TORCH_SUCCESS)
+    throw std::runtime_error(torch_error("aten::" + name + " failed, and logged the cause"));
   return [&]<size_t... I>(std::index_sequence<I...>) {
     return std::array<Tensor, Results>{torch::stable::detail::to<Tensor>(stack[I])...};
   }(std::make_index_sequence<Results>{});
