@@ -114,7 +114,7 @@ MODEGAN_SHARED V distance_gradient(V x, V y, V slope) {
 // its derivative by the summed absolute difference of each [pair][condition] that it covers.
 template <class A, class F>
 MODEGAN_SHARED double seeking_loss(const DrawPairs& args, int64_t condition, F on_slope) {
-  constexpr double kKnee = 0.01;  // Below it, 1 / t goes on as its tangent.
+  constexpr double kThreshold = 0.01;  // Below it, 1 / t goes on as its tangent.
   const int64_t batch = args.fakes.batch, count = args.pairs() * batch;
   const int64_t pooled = args.per_condition ? 1 : batch;
   const A *images = (const A*)args.distances, *latents = images + count;
@@ -132,7 +132,7 @@ MODEGAN_SHARED double seeking_loss(const DrawPairs& args, int64_t condition, F o
     for (int64_t i = first; i < first + pooled; ++i)
       if (has_signal(i)) image += images[i], latent += latents[i];
     if (latent != 0) {
-      const double t = image / latent + args.eps, at = t < kKnee ? kKnee : t;
+      const double t = image / latent + args.eps, at = t < kThreshold ? kThreshold : t;
       loss += (2 - t / at) / (at * live_pairs);
       slope = -1 / (at * at * latent * live_pairs * args.fakes.features);
     }

@@ -95,6 +95,7 @@ LABELS = torch.tensor([7, -2, 7, 2**40, -2, 7])
 # Small enough for numerical derivatives.
 SMALL = [
     resize("nearest", (2, 3, 3, 2), (2, 3, 3, 3)),
+    resize("folded", (1, 2, 2, 2), (5, 2, 3, 3)),
     resize(
         "bilinear", (1, 2, 2, 3), (3, 2, 5, 3), bias=False, mode="bilinear", padding_mode="reflect"
     ),

@@ -71,12 +71,12 @@ def test_an_off_by_one_is_caught():
 
 
 def test_a_removed_barrier_is_caught():
-    barrier = "if (!grad_x.data) continue;"
+    line = "T* pairs ="
     code, output = sanitized(
-        "values_and_gradients and narrow",
-        "resize_conv_narrow.cu",
-        f"__syncthreads();\n        {barrier}",
-        barrier,
+        "values_and_gradients and wide",
+        "resize_conv_fold.cu",
+        f"__syncthreads();\n    {line}",
+        line,
     )
     assert code != 0
     assert "AssertionError: error" in output
@@ -92,3 +92,17 @@ def test_a_large_batch_goes_in_parts():
     case = resize("", (3, 2, 40, 50), (16, 2, 7, 7), mode="bilinear", scale_factor=1)
     with emulator.active():
         assert_matches_oracle(case, case.inputs(torch.float64, "channels_last"))
+
+
+@each([case for case in LARGE if case.name in ("resize_conv-thrice", "resize_conv-packed")])
+def test_64_bit_indices(case):
+    with emulator.active(largest_int=0):
+        assert_matches_oracle(case, case.inputs(torch.float32, "channels_last"))
+
+
+def test_an_infinity_reaches_only_the_outputs_that_read_it():
+    case = resize("", (1, 1, 9, 9), (5, 1, 3, 3), mode="bilinear")
+    inputs = [x.detach().abs() for x in case.inputs()]
+    inputs[0][0, 0, 4, 4] = torch.inf
+    with emulator.active():
+        torch.testing.assert_close(case(*inputs), case.oracle(*inputs))

@@ -10,9 +10,9 @@
 
 #define MODEGAN_DEVICE __device__ __forceinline__
 #define MODEGAN_UNROLL _Pragma("unroll")
-// Without the second bound, the compiler spills registers to fit one more block.
-#define MODEGAN_KERNEL_OF(threads) __global__ void __launch_bounds__(threads, 1)
-#define MODEGAN_KERNEL MODEGAN_KERNEL_OF(kThreads)
+// At least `blocks` fit on a multiprocessor. Left to choose, the compiler spills to fit one more.
+#define MODEGAN_KERNEL_FITTING(blocks) __global__ void __launch_bounds__(kThreads, blocks)
+#define MODEGAN_KERNEL MODEGAN_KERNEL_FITTING(1)
 
 namespace modegan::cuda {
 namespace {

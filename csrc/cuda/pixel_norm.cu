@@ -12,7 +12,8 @@ template <int Order, int N>
 constexpr int kHeldPacks = Order == 0 ? 4 : (Order == 1 ? 4 : 2) / (N == 8 ? 2 : 1);
 
 template <class T, int Order, int N, bool Last>
-MODEGAN_KERNEL pixel_norm(Derivative args, PixelNormFormula<Order, Wide<T>> formula, int team) {
+MODEGAN_KERNEL_FITTING(sizeof(T) < 8 ? 2 : 1)
+pixel_norm(Derivative args, PixelNormFormula<Order, Wide<T>> formula, int team) {
   using A = Wide<T>;
   using Formula = PixelNormFormula<Order, A>;
   constexpr int kHeld = kHeldPacks<Order, N>;

@@ -24,6 +24,7 @@ __device__ __forceinline__ void narrow(float x, Float16& to) {
 }
 
 inline int64_t most_blocks() { return INT32_MAX; }
+inline bool fits_32_bits(int64_t count) { return count <= INT32_MAX; }
 
 template <class... Parameters, class... Args>
 void start(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, const Args&... args) {

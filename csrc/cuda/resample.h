@@ -1,4 +1,5 @@
-// Upsampling, padding and a tap's shift as lists of terms for each axis, and strided images.
+// Upsampling, padding and the taps' shifts, as a sparse matrix for each axis: R for the rows and C
+// for the columns. The adjoint has the transposed matrices, so that both directions only gather.
 #pragma once
 
 #include "cuda/device.h"
@@ -6,35 +7,82 @@
 namespace modegan::cuda {
 namespace {
 
+constexpr int kRows = 8;  // Of a strip.
+
+// R, as a dense window of source rows for each strip: weights[strip][source row][row of the strip].
+template <class A>
+struct Strips {
+  Axis axis;
+  bool adjoint;
+  int64_t from_taps, to_taps, rows, count, reach, window;
+  A* weights = nullptr;
+
+  Strips(const Axis& axis, bool adjoint)
+      : axis(axis),
+        adjoint(adjoint),
+        from_taps(adjoint ? 1 : axis.taps),
+        to_taps(adjoint ? axis.taps : 1),
+        rows(axis.size * per_input()),
+        count(ceil_div(rows, kRows)),
+        reach(axis.reach()) {
+    const int64_t inputs =
+        kRows % per_input() ? ceil_div(kRows - 1, per_input()) + 1 : kRows / per_input();
+    window = (inputs + 2 * reach) * (adjoint ? axis.scale : axis.taps);
+  }
+
+  // The result's rows for each row of the low-resolution input.
+  MODEGAN_SHARED int64_t per_input() const { return adjoint ? axis.taps : axis.scale; }
+  MODEGAN_SHARED int64_t size() const { return count * window * kRows; }
+
+  // The source's position at the start of a window. Rows outside the source have zero weights.
+  template <class Index>
+  MODEGAN_DEVICE Index start(Index strip) const {
+    return (strip * kRows / Index(per_input()) - Index(reach)) * Index(adjoint ? axis.scale : 1);
+  }
+
+  MODEGAN_DEVICE void fill(int64_t index) const {
+    const int64_t strip = index / kRows / window, entry = index / kRows % window;
+    const int64_t row = strip * kRows + index % kRows, source = start(strip) + entry / from_taps;
+    const int64_t output = adjoint ? source : row, input = adjoint ? row / to_taps : source;
+    A weight = 0;
+    if (output >= 0 && output < axis.size * axis.scale)
+      for_each_source(axis, output, (adjoint ? row : entry) % axis.taps, [&](int64_t i, double w) {
+        if (i == input) weight = w;
+      });
+    weights[index] = weight;
+  }
+};
+
 template <class A>
 struct alignas(2 * sizeof(A)) Term {
-  int index;  // A negative one ends a list.
+  int index;
   A weight;
 };
 
-// A list for each position and tap. It names the inputs that an output reads, or in the adjoint the
-// outputs that read an input, so that both directions only gather.
+// C, as terms[position][tap][capacity]: the inputs that an output reads, or in the adjoint the
+// outputs that read an input. Short lists are filled up with zeros.
 template <class A>
-struct Table {
+struct Lists {
   Axis axis;
   bool adjoint;
-  Term<A>* terms;
+  int64_t reach, capacity;
+  Term<A>* terms = nullptr;
 
-  MODEGAN_SHARED int64_t lists() const {
-    return axis.size * (adjoint ? 1 : axis.scale) * axis.taps;
-  }
-  MODEGAN_SHARED int64_t capacity() const {
-    return 1 + (adjoint ? (2 * axis.reach() + 1) * axis.scale : 2);
-  }
+  Lists(const Axis& axis, bool adjoint)
+      : axis(axis),
+        adjoint(adjoint),
+        reach(axis.reach()),
+        capacity(adjoint ? (2 * reach + 1) * axis.scale : 2) {}
+
+  MODEGAN_SHARED int64_t size() const { return axis.size * (adjoint ? 1 : axis.scale) * axis.taps; }
 
   MODEGAN_DEVICE void fill(int64_t list) const {
     const int64_t position = list / axis.taps, tap = list % axis.taps;
-    Term<A>* next = terms + list * capacity();
+    Term<A>* next = terms + list * capacity;
     if (adjoint) {
-      const int64_t end = std::min(position + axis.reach() + 1, axis.size) * axis.scale;
-      _Pragma("unroll 1") for (int64_t output =
-                                   std::max<int64_t>(position - axis.reach(), 0) * axis.scale;
-                               output < end; ++output)
+      const int64_t begin = std::max<int64_t>(position - reach, 0) * axis.scale;
+      const int64_t end = std::min(position + reach + 1, axis.size) * axis.scale;
+      _Pragma("unroll 1") for (int64_t output = begin; output < end; ++output)
           for_each_source(axis, output, tap, [&](int64_t input, double weight) {
             if (input == position) *next++ = {int(output), A(weight)};
           });
@@ -42,94 +90,16 @@ struct Table {
       for_each_source(axis, position, tap,
                       [&](int64_t input, double weight) { *next++ = {int(input), A(weight)}; });
     }
-    *next = {-1, 0};
+    while (next < terms + (list + 1) * capacity) *next++ = {0, 0};
   }
 };
 
+// The matrices are built on the device: a copy from the host would have to wait, or be pinned.
 template <class A>
-struct Resampler {
-  const Term<A>*rows, *columns;
-  int row_taps, column_taps, row_capacity, column_capacity;
-
-  // Calls f(row, column, weight) for each term of a position and the tap (i, j).
-  template <class F>
-  MODEGAN_DEVICE void for_each_term(int64_t row, int64_t column, int i, int j, F f) const {
-    const Term<A>* across = columns + (column * column_taps + j) * column_capacity;
-    for (const Term<A>* r = rows + (row * row_taps + i) * row_capacity; r->index >= 0; ++r)
-      for (const Term<A>* c = across; c->index >= 0; ++c)
-        f(r->index, c->index, r->weight * c->weight);
-  }
-};
-
-template <class A>
-MODEGAN_KERNEL fill_tables(Table<A> rows, Table<A> columns) {
-  for_each_item(rows.lists() + columns.lists(), [&](int64_t list) {
-    list < rows.lists() ? rows.fill(list) : columns.fill(list - rows.lists());
-  });
+MODEGAN_KERNEL fill_matrices(Strips<A> rows, Lists<A> columns) {
+  for_each_item(rows.size() + columns.size(),
+                [&](int64_t i) { i < rows.size() ? rows.fill(i) : columns.fill(i - rows.size()); });
 }
-
-// Builds the tables on the device: a copy from the host would have to wait, or be pinned.
-template <class A>
-class Tables {
- public:
-  Tables(const Axis& rows, const Axis& columns, bool adjoint)
-      : rows_{rows, adjoint, nullptr},
-        columns_{columns, adjoint, nullptr},
-        memory_(rows_.lists() * rows_.capacity() + columns_.lists() * columns_.capacity()) {
-    rows_.terms = memory_.data();
-    columns_.terms = rows_.terms + rows_.lists() * rows_.capacity();
-    launch_items(fill_tables<A>, rows_.lists() + columns_.lists(), rows_, columns_);
-  }
-
-  Resampler<A> resampler() const {
-    return {rows_.terms,           columns_.terms,
-            int(rows_.axis.taps),  int(columns_.axis.taps),
-            int(rows_.capacity()), int(columns_.capacity())};
-  }
-
- private:
-  Table<A> rows_, columns_;
-  Workspace<Term<A>> memory_;
-};
-
-struct Place {
-  int64_t n, channel, row, column;
-};
-
-template <class T>
-struct Strided {
-  T* data;
-  int64_t batch, channels, height, width, pixel_stride, channel_stride;
-  bool channels_last;
-
-  Strided(const Image& image, int64_t columns)
-      : data((T*)image.data),
-        batch(image.shape.batch),
-        channels(image.shape.channels),
-        height(image.shape.pixels / columns),
-        width(columns),
-        pixel_stride(image.shape.channels_last ? channels : 1),
-        channel_stride(image.shape.channels_last ? 1 : image.shape.pixels),
-        channels_last(image.shape.channels_last) {}
-
-  MODEGAN_SHARED int64_t size() const { return batch * channels * height * width; }
-
-  MODEGAN_DEVICE T* at(int64_t n, int64_t channel, int64_t pixel) const {
-    return data + n * channels * height * width + channel * channel_stride + pixel * pixel_stride;
-  }
-  MODEGAN_DEVICE T* at(int64_t n, int64_t channel, int64_t row, int64_t column) const {
-    return at(n, channel, row * width + column);
-  }
-
-  // Of data[index].
-  MODEGAN_DEVICE Place place(int64_t index) const {
-    const int64_t pixels = height * width, inner = channels_last ? channels : pixels,
-                  outer = channels_last ? pixels : channels;
-    const int64_t first = index % inner, second = index / inner % outer,
-                  pixel = channels_last ? second : first;
-    return {index / inner / outer, channels_last ? first : second, pixel / width, pixel % width};
-  }
-};
 
 }  // namespace
 }  // namespace modegan::cuda

@@ -1,7 +1,7 @@
-// The three routes of resize-conv on CUDA. None forms the upsampled tensor.
-//   narrow  a 3x3 kernel with up to 4 outputs: our direct kernels
+// The two routes of resize-conv on CUDA. Neither forms the upsampled tensor.
 //   folded  nearest with zero padding: our fold, then one transposed convolution
 //   taps    the rest: a 1x1 convolution to each tap's channels, then our shift and sum
+// modegan/ops/resize_conv_cost.py estimates when each one beats PyTorch's own two calls.
 // The convolutions are PyTorch's, so they follow its cuDNN settings, TF32 included.
 #include "resize_conv.h"
 
@@ -35,8 +35,9 @@ struct Convolution {
   }
 };
 
+// A transposed convolution to a few channels, such as RGB, would leave tensor cores idle.
 bool folds(const ResizeConv& args) {
-  return !args.rows.linear && args.rows.padding == Padding::zeros;
+  return !args.rows.linear && args.rows.padding == Padding::zeros && args.weight.shape.batch > 4;
 }
 
 Tensor fold(const ResizeConv& args, const Tensor& from, bool adjoint, bool channels_last) {
@@ -82,21 +83,17 @@ void for_each_part(const ResizeProblem& problem, F f) {
 
 Tensor backend::resize_conv(const ResizeProblem& problem, const std::optional<Tensor>& bias,
                             bool channels_last) {
-  ResizeConv args = problem.args;
-  if (!cuda::is_narrow(args) && folds(args))
+  const ResizeConv& args = problem.args;
+  if (folds(args))
     return in_layout(folded(problem, channels_last).forward(problem.x, bias), channels_last);
 
   const Tensor y = allocate(problem.y_sizes, problem.type, channels_last);
-  args.y = image_of(y);
-  args.bias = bias ? bias->data_ptr() : nullptr;
-  if (cuda::is_narrow(args)) return run(args), y;
-
   const Convolution convolution = by_tap(problem);
   const Tensor x = in_layout(problem.x, channels_last);
   for_each_part(problem, [&](auto part) {
     const Tensor taps = in_layout(convolution.forward(part(x), std::nullopt), channels_last);
     run(cuda::ShiftTaps{args.dtype, args.rows, args.columns, image_of(taps), image_of(part(y)),
-                        args.bias, false});
+                        bias ? bias->data_ptr() : nullptr, false});
   });
   return y;
 }
@@ -112,17 +109,7 @@ std::array<Tensor, 3> backend::resize_conv_backward(
     grad_bias = stable::sum(grad, torch::headeronly::IntHeaderOnlyArrayRef{0, 2, 3});
   if (!of_x.wanted && !of_weight.wanted) return {grad_x, grad_weight, grad_bias};
 
-  if (cuda::is_narrow(args)) {
-    ResizeConvBackward direct{args, {}, {}, nullptr};
-    direct.y = image_of(grad);
-    if (of_x.wanted)
-      direct.grad_x =
-          image_of(grad_x = allocate(sizes_of(problem.x), problem.type, of_x.channels_last));
-    if (of_weight.wanted)
-      direct.grad_weight = image_of(
-          grad_weight = allocate(sizes_of(problem.weight), problem.type, of_weight.channels_last));
-    run(direct);
-  } else if (folds(args)) {
+  if (folds(args)) {
     const bool layout = args.x.shape.channels_last || args.weight.shape.channels_last;
     const auto results =
         folded(problem, layout).backward(grad, problem.x, of_x.wanted, of_weight.wanted);

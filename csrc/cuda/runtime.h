@@ -66,10 +66,4 @@ struct ShiftTaps {
   bool adjoint;
 };
 
-// The direct kernels, for ResizeConv and ResizeConvBackward, leave the bias's gradient out.
-constexpr bool is_narrow(const ResizeConv& args) {
-  return args.weight.shape.batch <= 4 && args.rows.taps == 3 && args.columns.taps == 3 &&
-         args.dtype != DType::float64;
-}
-
 }  // namespace modegan::cuda

@@ -1,7 +1,7 @@
 """Runs the CUDA library without a GPU: its real kernels, launch arithmetic and host code.
 
 While it is active, it takes the CPU kernels' place in the dispatcher. What the GPU hands to cuDNN
-and cuBLAS goes to PyTorch's CPU operators.
+goes to PyTorch's CPU operators.
 """
 
 import contextlib
@@ -66,11 +66,15 @@ def load():
 
 
 @contextlib.contextmanager
-def active(most_blocks=5):
-    """By default grids are tiny, so that blocks loop over tasks as they would on a huge batch."""
+def active(most_blocks=5, largest_int=2**31 - 1, fault="", sound_launches=0):
+    """By default grids are tiny, so that blocks loop over tasks as they would on a huge batch.
+
+    Sizes above `largest_int` take 64-bit indices. After `sound_launches`, the fault "launch" raises
+    at each launch, "block" skips the first block, and "shuffle" gives each lane its own value.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-        load().start(most_blocks)
+        load().start(most_blocks, largest_int, fault, sound_launches)
     try:
         yield
     finally:

@@ -19,8 +19,10 @@ Tensor backend::empty(const Sizes& sizes, const Sizes& strides, int32_t dtype) {
 
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, module) {
   static std::unique_ptr<StableLibrary> library;
-  module.def("start", [](int64_t most_blocks) {
-    emulator::most_blocks = most_blocks;
+  module.def("start", [](int64_t most_blocks, int64_t largest_int, std::string fault,
+                         int64_t sound_launches) {
+    emulator::most_blocks = most_blocks, emulator::largest_int = largest_int;
+    emulator::fault = fault, emulator::sound_launches = sound_launches;
     library = std::make_unique<StableLibrary>(StableLibrary::Kind::IMPL, "modegan", "CPU", __FILE__,
                                               __LINE__);
     implement_ops(*library);

@@ -7,7 +7,8 @@
 
 namespace emulator {
 
-int64_t most_blocks = INT32_MAX;
+int64_t most_blocks, largest_int, sound_launches;
+std::string fault;
 Index thread_index, block_index, block_size, grid_size;
 
 namespace {
@@ -57,6 +58,7 @@ __attribute__((noinline)) void create(unsigned thread) {
 }
 
 unsigned created = 0;
+std::string active_fault;
 
 void require(bool condition, const char* problem) {
   if (condition) return;
@@ -91,28 +93,27 @@ void run_block(unsigned threads, bool reverse) {
         waiting += kWarp;
     if (waiting == 0) return;
     require(waiting == threads, "some threads left while others wait at a barrier");
-    bool any = false;
-    for (unsigned t = 0; t < threads; ++t) any |= fibers[t].value;
-    for (unsigned t = 0; t < threads; ++t) fibers[t].value = any;
   }
 }
 
 }  // namespace
 
-bool block_barrier(bool vote) { return wait(State::at_barrier, vote); }
+void block_barrier() { wait(State::at_barrier); }
 
 uint64_t exchange(uint64_t value, int lane_mask) {
-  return wait(State::at_exchange, value, lane_mask);
+  return wait(State::at_exchange, value, active_fault == "shuffle" ? 0 : lane_mask);
 }
 
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel) {
+  active_fault = sound_launches-- > 0 ? "" : fault;
+  require(active_fault != "launch", "a modegan kernel did not launch: planted fault");
   require(blocks > 0 && blocks <= most_blocks, "the grid's size is out of range");
   require(threads > 0 && threads <= kMostThreads && threads % kWarp == 0,
           "a block is not whole warps");
   while (created < threads) create(created++);
   current_kernel = &kernel;
   grid_size.x = blocks, block_size.x = threads;
-  for (block_index.x = 0; block_index.x < blocks; ++block_index.x)
+  for (block_index.x = active_fault == "block"; block_index.x < blocks; ++block_index.x)
     run_block(threads, block_index.x % 2);
 }
 

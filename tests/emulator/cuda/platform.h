@@ -6,6 +6,7 @@
 
 #include <cstring>
 #include <functional>
+#include <string>
 
 #include "cuda/runtime.h"
 
@@ -26,11 +27,14 @@ struct Index {
   unsigned x;
 };
 
-extern int64_t most_blocks;
+extern int64_t most_blocks, largest_int;
+// "launch", "block" or "shuffle" spoils each launch, once `sound_launches` have been made.
+extern std::string fault;
+extern int64_t sound_launches;
 extern Index thread_index, block_index, block_size, grid_size;
 
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& kernel);
-bool block_barrier(bool vote);
+void block_barrier();
 uint64_t exchange(uint64_t value, int lane_mask);
 
 }  // namespace emulator
@@ -41,8 +45,7 @@ uint64_t exchange(uint64_t value, int lane_mask);
 #define gridDim emulator::grid_size
 
 inline void __stwb(uint4* to, uint4 value) { *to = value; }
-inline void __syncthreads() { emulator::block_barrier(false); }
-inline bool __syncthreads_or(bool vote) { return emulator::block_barrier(vote); }
+inline void __syncthreads() { emulator::block_barrier(); }
 
 template <class T>
 T __shfl_xor_sync(unsigned, T value, int lane_mask) {
@@ -61,6 +64,7 @@ inline void narrow(float x, BFloat16& to) { to.bits = c10::BFloat16(x).x; }
 inline void narrow(float x, Float16& to) { to.bits = c10::Half(x).x; }
 
 inline int64_t most_blocks() { return emulator::most_blocks; }
+inline bool fits_32_bits(int64_t count) { return count <= emulator::largest_int; }
 
 template <class... Parameters, class... Args>
 void start(void (*kernel)(Parameters...), unsigned blocks, unsigned threads, const Args&... args) {
