@@ -10,6 +10,7 @@ from modegan.losses.draws import take_draws
 from modegan.losses.mmm import MMMLoss
 from modegan.losses.mode_seeking import ModeSeekingLoss
 from modegan.losses.penalties import gradient_penalty, r1_penalty
+from modegan.ops.dispatch import use_kernels
 from modegan.ops.library import build_info
 from modegan.sampler import ClassGroupedSampler
 from modegan.surgery.fuse import fuse
@@ -36,4 +37,5 @@ __all__ = [
     "r1_penalty",
     "replace_transposed",
     "take_draws",
+    "use_kernels",
 ]

@@ -1,5 +1,6 @@
 """The table of cases that drives every op through the same checks. A new op costs one row."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modegan import functional
+from modegan import build_info, functional
+from modegan.ops import library
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAYOUTS = ["contiguous", "channels_last", "strided", "offset"]
@@ -135,6 +137,18 @@ LARGE = [
     stddev("batch", (37, 17, 9, 7)),
     seeking("large", (5, 3, 41, 47), 4),
 ]
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+    before = build_info().cpu
+    library.limit_instruction_set(name)
+    try:
+        if build_info().cpu != name:
+            pytest.skip(f"this processor has no {name}")
+        yield
+    finally:
+        library.limit_instruction_set(before)
 
 
 def each(cases):

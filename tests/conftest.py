@@ -4,6 +4,7 @@ import emulator
 import hypothesis
 import pytest
 import torch
+from cases import instruction_set
 
 from modegan import build_info
 from modegan.ops import dispatch, library
@@ -28,6 +29,11 @@ PATHS = {
 }
 
 
+def pytest_configure(config):
+    # Or the reference would pass the tests in a faulty kernel's place.
+    config.addinivalue_line("filterwarnings", "error:.*failed its self-test")
+
+
 def pytest_generate_tests(metafunc):
     """A test that uses `device` runs on each one here. With `path` too, on each path there."""
     if "path" in metafunc.fixturenames:
@@ -42,6 +48,12 @@ def seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def kernels_at_every_size(monkeypatch):
+    """On a GPU, the small tensors of tests would otherwise go to PyTorch's own resize-conv."""
+    monkeypatch.setattr(dispatch.OPS["resize_conv2d"], "faster_on_gpu", None)
+
+
 @pytest.fixture
 def device(request):
     """Makes the device the default one. On CUDA, convolutions are exact and repeatable."""
@@ -50,18 +62,6 @@ def device(request):
     exact = torch.backends.cudnn.flags(enabled=True, deterministic=True, allow_tf32=False)
     with torch.device(request.param), exact:
         yield request.param
-
-
-@contextlib.contextmanager
-def instruction_set(name):
-    before = build_info().cpu
-    library.limit_instruction_set(name)
-    try:
-        if build_info().cpu != name:
-            pytest.skip(f"this processor has no {name}")
-        yield
-    finally:
-        library.limit_instruction_set(before)
 
 
 @pytest.fixture

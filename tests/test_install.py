@@ -1,6 +1,7 @@
 """Builds of a copy of the source, and what importing them does."""
 
 import os
+import runpy
 import shutil
 import subprocess
 import sys
@@ -67,7 +68,7 @@ def test_install_without_a_compiler_warns_once_at_first_use(source):
     result = python("-W", "always::UserWarning", "-c", PROGRAM, cwd=source.parent / "site")
     assert result.returncode == 0
     assert result.stderr.startswith("imported None\n")
-    assert result.stderr.count("install g++") == 1
+    assert result.stderr.count("Install g++") == 1
     assert (source.parent / "site/modegan/py.typed").exists()
     assert "Tag: py3-none-" in next(source.parent.glob("site/*.dist-info/WHEEL")).read_text()
 
@@ -115,17 +116,34 @@ def test_an_unknown_cuda_architecture_is_named(source):
     assert "got 'sm90'" in result.stdout + result.stderr
 
 
+@pytest.mark.parametrize(
+    "known, chosen, archs",
+    [
+        ("70 75 80 86 90", "", "75 80 90"),
+        ("75 80 90 100 103 120", "", "75 80 90 100 120"),
+        ("", "Hopper;Blackwell", "90 100 120"),
+    ],
+)
+def test_the_architectures_that_are_built(known, chosen, archs, tmp_path, monkeypatch):
+    nvcc = tmp_path / "nvcc"
+    nvcc.write_text(f"#!/bin/sh\nprintf 'sm_%s\\n' {known}\n")
+    nvcc.chmod(0o755)
+    monkeypatch.setenv("TORCH_CUDA_ARCH_LIST", chosen)
+    monkeypatch.setattr(setuptools, "setup", lambda **_: None)
+    assert runpy.run_path(ROOT / "setup.py")["cuda_targets"](nvcc)[0] == archs.split()
+
+
 def test_a_cpu_only_torch_leaves_the_cuda_library_alone():
     program = "import torch; torch.version.cuda = None; import modegan; print(modegan.build_info())"
     assert "cuda_archs=()" in python("-c", program, cwd=ROOT).stdout
 
 
 @pytest.mark.parametrize(
-    "archs, advice", [((), "install nvcc 13.0"), (("sm_90",), "ARCH_LIST=8.6")]
+    "archs, advice", [((), "Install nvcc 13.0"), (("sm_90",), "ARCH_LIST=8.6")]
 )
 def test_a_gpu_without_kernels_gets_one_warning(archs, advice, monkeypatch, recwarn):
     monkeypatch.setattr(library, "CUDA_ARCHS", archs)
-    monkeypatch.setattr(dispatch, "_devices", {})
+    monkeypatch.setattr(dispatch, "_missing", {})
     monkeypatch.setattr(torch.version, "cuda", "13.0")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
     assert not any(dispatch._has_kernels(torch.device("cuda", i)) for i in (0, 0, 1))

@@ -10,15 +10,15 @@ from modegan.ops.tensors import check_eps, check_float
 class MinibatchStdDev(nn.Module):
     """Appends a channel to x, (N, C, ...): the mean over features of sqrt(variance + eps).
 
-    With `labels`, any integers of shape (N,), the variance is within the sample's class. Otherwise
-    it is within its group: see `functional.minibatch_stddev`. With `across_ranks`, classes and
-    groups span the batches of all ranks, in training mode.
+    With `labels`, any integers of shape (N,), the variance is within the sample's class, and
+    `group_size` cuts the batch or each class into groups: see `functional.minibatch_stddev`. With
+    `across_ranks`, classes and groups span the batches of all ranks, in training mode.
 
     >>> MinibatchStdDev()(torch.randn(6, 8, 4, 4), torch.tensor([3, 3, 7, 7, 7, 1])).shape
     torch.Size([6, 9, 4, 4])
     """
 
-    across_ranks = False  # For pickles that lack it.
+    _splits_classes = False  # In pickles of 0.2.0, which used no group_size with labels.
 
     def __init__(
         self, group_size: int | None = None, eps: float = 1e-8, *, across_ranks: bool = False
@@ -27,10 +27,12 @@ class MinibatchStdDev(nn.Module):
         check_group_size(group_size)
         check_eps(eps)
         self.group_size, self.eps, self.across_ranks = group_size, eps, across_ranks
+        self._splits_classes = True
 
     def forward(self, x: Tensor, labels: Tensor | None = None) -> Tensor:
         across_ranks = self.across_ranks and self.training
-        return minibatch_stddev(x, labels, self.group_size, self.eps, across_ranks=across_ranks)
+        size = self.group_size if labels is None or self._splits_classes else None
+        return minibatch_stddev(x, labels, size, self.eps, across_ranks=across_ranks)
 
     def extra_repr(self) -> str:
         return f"group_size={self.group_size}, eps={self.eps}, across_ranks={self.across_ranks}"

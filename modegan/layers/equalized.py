@@ -1,6 +1,7 @@
 """Layers with an equalized learning rate (Karras et al., 2018)."""
 
 import math
+import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -9,15 +10,40 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modegan.layers.resize_conv import ResizeConv2d
-from modegan.ops.dispatch import is_exporting
+from modegan.layers.spectral import Scaled
+from modegan.ops import tracing
 from modegan.ops.library import build_info
 from modegan.ops.resize_conv import resize_conv2d
+from modegan.ops.tensors import widen
 
 Self = TypeVar("Self", bound="_Equalized")
+_SMALL = 0.3  # Of the stored deviation. Initialisers for plain layers give less.
 _X86 = build_info().cpu in ("avx2", "avx512")
 
 
-class _Equalized(nn.Module):
+def _deviation(weight: Tensor) -> float:
+    norm: Any = torch.linalg.vector_norm(widen(weight.detach())).tolist()  # Tracers refuse item().
+    return norm / math.sqrt(weight.numel() or 1)
+
+
+def _warn_if_small(weight: Tensor, lr_multiplier: float) -> bool:
+    """Warns of weights on a plain layer's scale, and returns whether they are small or zero."""
+    if weight.is_meta or not weight.numel() or not tracing.may_synchronize(weight.device):
+        return False
+    # A right draw falls under this limit less than once in 10,000 times, however few its weights.
+    deviation, limit = _deviation(weight), _SMALL * 1e-4 ** (1 / weight.numel()) / lr_multiplier
+    if 0 < deviation < limit:
+        warnings.warn(
+            "an equalized layer has weights far below the deviation that it expects, "
+            f"{1 / lr_multiplier:g}, so its run-time scale all but silences it. If an initialiser "
+            "wrote them, call the layer's reset_parameters(). If they are a plain layer's, divide "
+            "them by its `scale`, or set `scale` to 1.",
+            stacklevel=1,
+        )
+    return deviation < limit
+
+
+class _Equalized(Scaled):
     """Stores weights of variance 1 / lr_multiplier^2, and scales them at every call."""
 
     weight: Tensor
@@ -37,7 +63,11 @@ class _Equalized(nn.Module):
         if device is not None:  # It is spelled out because skip_init reads the signature.
             kwargs["device"] = device
         super().__init__(*args, **kwargs)
+        self._calls = [0]  # In a list, which DataParallel's replicas share.
         self.scale = gain * lr_multiplier / math.sqrt(math.prod(self.weight.shape[1:]) or 1)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({"_calls": [0]} | state)  # Pickles of 0.2.0 lack it.
 
     def reset_parameters(self) -> None:
         nn.init.normal_(self.weight, std=1 / self.lr_multiplier)
@@ -49,55 +79,52 @@ class _Equalized(nn.Module):
         weight, bias = self.weight, self.bias
         if bias is not None and self.lr_multiplier != 1:
             bias = bias * self.lr_multiplier
-        # Spectral norm sets the weight's scale itself. Both of PyTorch's forms are looked for.
-        chain = getattr(self._modules.get("parametrizations"), "weight", ())
-        if "weight_u" in self._buffers or any(hasattr(step, "_u") for step in chain):
+        if self.has_spectral_norm() or self.scale == 1:
             return x, weight, bias
-        # Scaling the smaller one is less work. In half types, a scaled input could underflow.
-        if _plain_float32(x) and not torch.compiler.is_compiling() and x.numel() < weight.numel():
-            return x * self.scale, weight, bias
+        if tracing.are_plain([x, weight]):
+            self._check(weight)
+            # Scaling the smaller one is less work. In half types, a scaled input could underflow.
+            if _is_float32(x) and not torch.compiler.is_compiling() and x.numel() < weight.numel():
+                return x * self.scale, weight, bias
         return x, weight * self.scale, bias
 
-    def apply(self: Self, fn: Callable[[nn.Module], None]) -> Self:
-        """If `fn` draws new random weights, brings them back to the variance that is stored.
+    def _check(self, weight: Tensor) -> None:
+        """Looks at the values, since a write through `.data` leaves no other trace.
 
-        Initialisers such as DCGAN's N(0, 0.02) expect no run-time scale on top of theirs.
+        On a GPU that makes the host wait, so after 100 calls only every 100th call looks.
         """
-        weight = self._parameters.get("weight")
-        if weight is None or weight.is_meta:
+        if torch.compiler.is_dynamo_compiling():
+            if isinstance(weight, nn.Parameter):
+                tracing.untraced(_warn_if_small, weight, self.lr_multiplier)
+        elif (calls := self._calls[0]) >= 0:
+            due = calls < 100 or calls % 100 == 0
+            # Weights that start at zero are small on purpose, and one warning is enough.
+            self._calls[0] = -1 if due and _warn_if_small(weight, self.lr_multiplier) else calls + 1
+
+    def apply(self: Self, fn: Callable[[nn.Module], None]) -> Self:
+        """If `fn` draws new weights on a plain layer's scale, rescales them to the stored one."""
+        weight = self._parameters.get("weight")  # A parametrized weight is not evaluated.
+        if weight is None or weight.is_meta or self.scale == 1:
             return super().apply(fn)
-        before, state = weight.detach().clone(), _random_state(weight.device)
+        before = weight.detach().sign()
         super().apply(fn)
         weight = self._parameters.get("weight")
-        drew = not torch.equal(state, _random_state(before.device))
-        if (
-            drew
-            and weight is not None
-            and weight.any()
-            and not torch.equal(weight.to(before), before)
-        ):
-            with torch.no_grad():
-                weight.div_(weight.float().square().mean().sqrt() * self.lr_multiplier)
+        if weight is not None and weight.shape == before.shape:
+            # A new draw changes half of the signs. Clipping, decay or a little noise changes few.
+            flipped = (weight.sign().to(before) * before < 0).sum() > 0.1 * weight.numel()
+            size = _deviation(weight) * self.lr_multiplier
+            if flipped and size < _SMALL and weight.min() < weight.max():
+                with torch.no_grad():
+                    weight.div_(size)
         return self
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gain={self.gain:.4g}, lr_multiplier={self.lr_multiplier}"
 
 
-def _plain_float32(x: Tensor) -> bool:
-    """Whether x is computed on in float32, and is no tracer's stand-in whose sizes are unknown."""
-    return (
-        type(x) is Tensor
-        and x.dtype == torch.float32
-        and not torch._C._is_any_autocast_enabled()
-        and not torch.jit.is_tracing()  # type: ignore[attr-defined]
-    )
-
-
-def _random_state(device: torch.device) -> Tensor:
-    if device.type == "cpu":
-        return torch.get_rng_state()
-    return torch.cat([torch.get_rng_state(), torch.get_device_module(device).get_rng_state(device)])
+def _is_float32(x: Tensor) -> bool:
+    """Whether x is float32, and autocast leaves it so."""
+    return x.dtype == torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
 
 
 class EqualizedLinear(_Equalized, nn.Linear):
@@ -135,10 +162,10 @@ class EqualizedConv2d(_Equalized, nn.Conv2d):
             and (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
             and self.padding_mode == "zeros"
             and _X86
-            and _plain_float32(x)
+            and tracing.are_plain([x])
             and x.is_cpu
+            and _is_float32(x)
             and x.dim() == 4
-            and not is_exporting()
             and min(x.shape[2], x.shape[3]) >= 4
             and x.shape[0] * x.shape[2] * x.shape[3] >= 256
         )

@@ -1,5 +1,7 @@
 """Pixel norm and conditional batch norm."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -31,7 +33,28 @@ class PixelNorm(nn.Module):
 
 
 class _Standardize(nn.BatchNorm2d):
-    """Renamed, because initialisers write to the weight of any class named like BatchNorm."""
+    """Batch norm with no parameters. Its `weight` and `bias` are its owner's, for initialisers."""
+
+    tables: dict[str, Any]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("weight", "bias") and "tables" in self.__dict__:
+            return self.tables[name]
+        return super().__getattr__(name)
+
+    def forward(self, input: Tensor) -> Tensor:
+        frozen = self.training and not self.track_running_stats
+        mean, variance = (None, None) if frozen else (self.running_mean, self.running_var)
+        momentum = _count_batch(self) if self.training and not frozen else 0.0
+        training = self.training or mean is None
+        return F.batch_norm(input, mean, variance, None, None, training, momentum, self.eps)
+
+
+def _count_batch(norm: nn.BatchNorm2d) -> float:
+    """Counts a batch, and returns its share of the running statistics."""
+    assert norm.num_batches_tracked is not None
+    norm.num_batches_tracked.add_(1)
+    return 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
 
 
 def _standardize_across_ranks(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
@@ -43,10 +66,8 @@ def _standardize_across_ranks(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
     centred = x - mean[:, None, None]
     variance = ranks.total(centred.square().sum((0, 2, 3))) / count
     with torch.no_grad():
-        seen, means, variances = norm.num_batches_tracked, norm.running_mean, norm.running_var
-        assert seen is not None and means is not None and variances is not None
-        seen += 1
-        share = 1 / int(seen) if norm.momentum is None else norm.momentum
+        share, means, variances = _count_batch(norm), norm.running_mean, norm.running_var
+        assert means is not None and variances is not None
         means.lerp_(mean.to(means), share)
         variances.lerp_((variance * count / (count - 1).clamp_min(1)).to(variances), share)
     return centred * torch.rsqrt(variance + norm.eps)[:, None, None]
@@ -61,8 +82,6 @@ class ConditionalBatchNorm2d(nn.Module):
     >>> ConditionalBatchNorm2d(8, 10)(torch.randn(2, 8, 4, 4), torch.tensor([9, 0])).shape
     torch.Size([2, 8, 4, 4])
     """
-
-    across_ranks = False  # For pickles that lack it.
 
     def __init__(
         self,
@@ -85,6 +104,11 @@ class ConditionalBatchNorm2d(nn.Module):
             torch.ones(num_classes, num_features, device=device, dtype=dtype)
         )
         self.bias = nn.Parameter(torch.zeros_like(self.weight))
+        self.norm.tables = self._parameters  # The owner itself would make a reference cycle.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self.norm.tables = self._parameters  # Pickles of 0.2.0 lack it.
 
     def reset_parameters(self) -> None:
         nn.init.ones_(self.weight)
@@ -96,11 +120,14 @@ class ConditionalBatchNorm2d(nn.Module):
             raise ValueError(
                 f"x must have shape (N, {self.num_features}, H, W), got {tuple(x.shape)}"
             )
-        labels = checked_labels("labels", labels, x)
+        rows = checked_labels("labels", labels, x)
         try:
-            weight, bias = F.embedding(labels, self.weight), F.embedding(labels, self.bias)
+            if labels.device != x.device:  # On a GPU, a wrong label would end the CUDA context.
+                classes = torch.arange(self.num_classes, device=labels.device)[:, None]
+                rows = F.embedding(labels.long(), classes)[:, 0].to(x.device)
+            weight, bias = F.embedding(rows, self.weight), F.embedding(rows, self.bias)
         except IndexError:
-            wrong = labels[(labels < 0) | (labels >= self.num_classes)][0]
+            wrong = next(c for c in labels.tolist() if not 0 <= c < self.num_classes)
             raise ValueError(f"labels must be 0 to {self.num_classes - 1}, got {wrong}") from None
         shared = self.across_ranks and self.norm.training and ranks.several()
         y = _standardize_across_ranks(self.norm, x) if shared else self.norm(x)

@@ -34,19 +34,8 @@ class ResizeConv2d(nn.Conv2d):
         dtype: torch.dtype | None = None,
     ) -> None:
         check_resize(scale_factor, mode, align_corners)
-        super().__init__(
-            in_channels,
-            out_channels,
-            kernel_size,
-            1,
-            "same",
-            1,
-            groups,
-            bias,
-            padding_mode,
-            device,
-            dtype,
-        )
+        sizes = in_channels, out_channels, kernel_size
+        super().__init__(*sizes, 1, "same", 1, groups, bias, padding_mode, device, dtype)
         self.scale_factor, self.mode, self.align_corners = scale_factor, mode, align_corners
 
     def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

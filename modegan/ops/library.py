@@ -7,6 +7,8 @@ from pathlib import Path
 
 import torch
 
+from modegan.ops import internals
+
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 
@@ -43,17 +45,29 @@ def build_info() -> BuildInfo:
     return BuildInfo(_instruction_set, CUDA_ARCHS)
 
 
+def describe(device: torch.device) -> str:
+    """The device and the software, for a bug report."""
+    software = f"torch {torch.__version__}, {build_info()}"
+    if device.type != "cuda":
+        return f"{device}: {software}"
+    gpu = torch.cuda.get_device_properties(device)
+    return f"{device}: {gpu.name}, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}, {software}"
+
+
 def missing_kernels(device: torch.device) -> str | None:
-    """If a CPU or CUDA device has no kernels, says which are missing and how to get them."""
+    """If a CPU or CUDA device has no kernels, says why, and how to get them."""
+    again = "then reinstall modegan with pip's --force-reinstall --no-deps --no-cache-dir."
     if not LOADED:
-        return "its compiled kernels. For the fast path, install g++ or clang++"
+        return f"it was installed without its compiled kernels. Install g++ or clang++, {again}"
+    if internals.MISSING:
+        return f"its kernels need {internals.MISSING}, which torch {torch.__version__} lacks."
     if device.type == "cpu":
         return None
     if not CUDA_ARCHS:
-        return f"its CUDA kernels. For the fast path, install nvcc {torch.version.cuda}"
+        return f"it was installed without CUDA kernels. Install nvcc {torch.version.cuda}, {again}"
     major, minor = torch.cuda.get_device_capability(device)
     if 10 * major + minor < int(CUDA_ARCHS[0][3:]):
-        return f"kernels for this GPU. For the fast path, set TORCH_CUDA_ARCH_LIST={major}.{minor}"
+        return f"it has no kernels for this GPU. Set TORCH_CUDA_ARCH_LIST={major}.{minor}, {again}"
     return None
 
 

@@ -1,9 +1,12 @@
 """Minibatch standard deviation, plain and class-wise."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
 from modegan.ops import ranks, tensors
+from modegan.ops.dispatch import Op
 from modegan.ops.second_order import twice_differentiable
 
 
@@ -25,7 +28,21 @@ def reference(
     return torch.cat([x, channel], 1)
 
 
-_op = twice_differentiable("minibatch_stddev", reference, new_channels=1)
+def _examples(draw: Any, n: int) -> dict[str, tuple[Any, ...]]:
+    x, labels = draw(4 * n, 32, 4, 4), torch.arange(4 * n, device="cpu") % 3
+    return {"minibatch_stddev": (x, None, 5, 1e-8), "stddev by class": (x, labels, 0, 1e-8)}
+
+
+_op = Op(twice_differentiable("minibatch_stddev", reference, new_channels=1), _examples)
+
+
+def _split_classes(labels: Tensor, size: int) -> Tensor:
+    """Returns a label for each run of `size` samples in a class, with no data-dependent shape."""
+    ids, n = tensors.group_ids(labels), labels.shape[0]
+    counts = torch.zeros_like(ids).scatter_add(0, ids, torch.ones_like(ids))
+    start = (counts.cumsum(0) - counts)[ids]
+    place = tensors.group_ids(ids * n + torch.arange(n, device=ids.device))  # In a stable sort.
+    return start + ((place - start) // size).minimum((counts[ids] // size - 1).clamp_min(0))
 
 
 def check_group_size(group_size: int | None) -> None:
@@ -43,9 +60,9 @@ def minibatch_stddev(
 ) -> Tensor:
     """Appends a channel to x, (N, C, ...): the mean over features of sqrt(variance + eps).
 
-    The variance is the biased one, within the sample's class if there are `labels` (N,), and
-    otherwise within its group. Groups are runs of `group_size` consecutive samples, and the last
-    run also takes the remainder: 10 samples in fours are 4 and 6. None makes the batch one group.
+    The variance is the biased one, within the sample's class. Without `labels` (N,), the batch is
+    one class. `group_size` cuts each class into runs of that many samples, in the batch's order,
+    and the last run also takes the remainder: 10 samples in fours are 4 and 6.
     With `across_ranks`, the batch is that of all ranks, each of which must make the call.
 
     >>> minibatch_stddev(torch.tensor([[0.0], [5.0], [2.0]]), torch.tensor([7, -1, 7]))[:, 1]
@@ -58,8 +75,11 @@ def minibatch_stddev(
         raise ValueError(f"x needs at least one channel, got shape {tuple(x.shape)}")
     if labels is not None:
         labels = tensors.checked_labels("labels", labels, x)
-    options = group_size or 0, float(eps), tensors.is_channels_last(x)
-    if across_ranks and ranks.several():
-        join = ranks.Joined(x)
-        return _op(join(x), None if labels is None else join(labels), *options)[join.own]
-    return _op(x, labels, *options)
+    layout = tensors.is_channels_last(x)
+    join = ranks.Joined(x) if across_ranks and ranks.several() else None
+    if join is not None:
+        x, labels = join(x), None if labels is None else join(labels)
+    if labels is not None and group_size:
+        labels = _split_classes(labels, group_size)
+    y = _op(x, labels, group_size or 0, float(eps), layout)
+    return y if join is None else y[join.own]

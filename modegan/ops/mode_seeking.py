@@ -6,10 +6,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modegan.ops.dispatch import Gradients, Op, pull_back
+from modegan.ops.autograd import Gradients, Kernel, vjp
+from modegan.ops.dispatch import Op
 from modegan.ops.tensors import MOST_DRAWS, empty, flatten, is_channels_last, wide_dtype, widen
 
-_KNEE = 0.01  # Below it, 1 / t goes on as its tangent.
+_THRESHOLD = 0.01  # Below it, 1 / t goes on as its tangent.
 
 
 def reference(
@@ -21,7 +22,7 @@ def reference(
     if not per_condition:
         image, latent, signal = image.sum(1), latent.sum(1), signal.any(1)
     t = image / torch.where(signal, latent, 1) + eps
-    at = t.clamp_min(_KNEE)
+    at = t.clamp_min(_THRESHOLD)
     losses = torch.where(signal, (2 - t / at) / at, 0)
     return losses.sum(0) / signal.sum(0).clamp_min(1), losses.new_empty(0)
 
@@ -32,7 +33,7 @@ def _distances(draws: list[Tensor]) -> Tensor:
     return torch.stack([flatten(a - b).abs().mean(1) for a, b in pairs])
 
 
-def _fake(fakes: list[Tensor], _: Any, eps: float, per_condition: bool, *rest: Any) -> Any:
+def _meta(fakes: list[Tensor], _: Any, eps: float, per_condition: bool, *rest: Any) -> Any:
     """The second output is the distances between the draws of fakes, and of latents."""
     x, pairs = fakes[0], len(fakes) * (len(fakes) - 1) // 2
     loss = x.new_empty(x.shape[:1] if per_condition else (), dtype=wide_dtype(x))
@@ -42,16 +43,23 @@ def _fake(fakes: list[Tensor], _: Any, eps: float, per_condition: bool, *rest: A
 def _gradient(needs: tuple[bool, ...], grad: Tensor, distances: Tensor, *args: Any) -> Gradients:
     m = len(args[0])
     if any(needs[m:]):  # Latents that an encoder made.
-        return pull_back(reference, grad, *args)
-    return [*_backward.differentiable(grad, distances, *args), *[None] * m]
+        return vjp(reference, grad, *args)
+    return [*_backward(grad, distances, *args), *[None] * m]
 
 
-_backward = Op(
+_backward = Kernel(
     "mode_seeking_backward",
-    lambda grad, _, fakes, *rest: pull_back(reference, grad, fakes, *rest)[: len(fakes)],
+    lambda grad, _, fakes, *rest: vjp(reference, grad, fakes, *rest)[: len(fakes)],
     lambda grad, _, fakes, *rest: [empty(x, x.shape, rest[-1]) for x in fakes],
 )
-_op = Op("mode_seeking", reference, _fake, _gradient, extra_output=True)
+
+
+def _examples(draw: Any, n: int) -> dict[str, tuple[Any, ...]]:
+    fakes, latents = [draw(n, 3, 32, 32) for _ in range(3)], list(draw(3, n, 5).detach())
+    return {"mode_seeking_loss": (fakes, latents, 1e-5, False)}
+
+
+_op = Op(Kernel("mode_seeking", reference, _meta, _gradient, extra_output=True), _examples)
 
 
 def mode_seeking(

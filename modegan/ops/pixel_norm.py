@@ -1,9 +1,12 @@
 """LeakyReLU + pixel norm."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modegan.ops.dispatch import Op
 from modegan.ops.second_order import twice_differentiable
 from modegan.ops.tensors import check_eps, check_float, is_channels_last, widen
 
@@ -13,7 +16,14 @@ def reference(x: Tensor, eps: float, negative_slope: float, channels_last: bool)
     return (a * torch.rsqrt(a.square().mean(1, keepdim=True) + eps)).to(x.dtype)
 
 
-_op = twice_differentiable("pixel_norm", reference, new_channels=0)
+def _examples(draw: Any, n: int) -> dict[str, tuple[Any, ...]]:
+    return {
+        "pixel_norm": (draw(n, 160, 2, 4), 1e-8, 0.2),
+        "pixel_norm, odd sizes": (draw(n, 19, 3, 5), 1e-8, 0.2),
+    }
+
+
+_op = Op(twice_differentiable("pixel_norm", reference, new_channels=0), _examples)
 
 
 def pixel_norm(x: Tensor, eps: float = 1e-8, negative_slope: float | None = None) -> Tensor:

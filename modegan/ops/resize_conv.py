@@ -6,7 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modegan.ops.dispatch import Gradients, Op, pull_back
+from modegan.ops import resize_conv_cost
+from modegan.ops.autograd import Gradients, Kernel, vjp
+from modegan.ops.dispatch import Op
 from modegan.ops.tensors import check_alike, check_float, empty, is_channels_last
 
 PADDING_MODES = ("zeros", "reflect", "replicate", "circular")
@@ -34,7 +36,7 @@ def reference(
     return F.conv2d(x, weight, bias, groups=groups)
 
 
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, scale: int, *options: Any) -> Tensor:
+def _meta(x: Tensor, weight: Tensor, bias: Tensor | None, scale: int, *options: Any) -> Tensor:
     shape = (x.shape[0], weight.shape[0], x.shape[2] * scale, x.shape[3] * scale)
     return empty(x, shape, options[-1])
 
@@ -48,16 +50,16 @@ def _backward_of(
     grad: Tensor, x: Tensor, weight: Tensor, resize: list[Any], needs: tuple[bool, ...]
 ) -> Gradients:
     layouts = is_channels_last(x), is_channels_last(weight)
-    grads = _backward.differentiable(grad, x, weight, *resize, *layouts, *needs)
+    grads = _backward(grad, x, weight, *resize, *layouts, *needs)
     return [g if needed else None for g, needed in zip(grads, needs, strict=True)]
 
 
 def _backward_reference(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
-    grads = pull_back(reference, grad, x, weight, x.new_zeros(len(weight)), *options[:4])
+    grads = vjp(reference, grad, x, weight, x.new_zeros(len(weight)), *options[:4])
     return tuple(g if on else x.new_empty(0) for g, on in zip(grads, options[6:], strict=True))
 
 
-def _backward_fake(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
+def _backward_meta(grad: Tensor, x: Tensor, weight: Tensor, *options: Any) -> Any:
     outputs = zip(
         (x.shape, weight.shape, weight.shape[:1]), (*options[4:6], False), options[6:], strict=True
     )
@@ -73,9 +75,9 @@ def _backward_gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
         layout = is_channels_last(grad)
         terms = [of_bias[:, None, None].expand_as(grad)] if had_bias else []
         if had_x:
-            terms.append(_op.differentiable(of_x, weight, None, *resize, layout))
+            terms.append(_forward(of_x, weight, None, *resize, layout))
         if had_weight:
-            terms.append(_op.differentiable(x, of_weight, None, *resize, layout))
+            terms.append(_forward(x, of_weight, None, *resize, layout))
         grad_grad = sum(terms[1:], terms[0]) if terms else None
     wanted = needs[1] and had_weight, needs[2] and had_x, False
     if not any(wanted):
@@ -84,8 +86,20 @@ def _backward_gradient(needs: tuple[bool, ...], *args: Any) -> Gradients:
     return grad_grad, *_backward_of(grad, *swapped, resize, wanted)[:2]
 
 
-_op = Op("resize_conv2d", reference, _fake, _gradient)
-_backward = Op("resize_conv2d_backward", _backward_reference, _backward_fake, _backward_gradient)
+def _examples(draw: Any, n: int) -> dict[str, tuple[Any, ...]]:
+    x, weight, bias = draw(n, 8, 5, 6), draw(12, 8, 3, 3), draw(12)
+    return {
+        "resize_conv2d nearest": (x, weight, bias, 2, False, False, 0),
+        "resize_conv2d bilinear": (x, weight, bias, 2, True, False, 1),
+        "resize_conv2d to RGB": (x, draw(3, 8, 3, 3), draw(3), 2, False, False, 0),
+    }
+
+
+_forward = Kernel("resize_conv2d", reference, _meta, _gradient)
+_backward = Kernel(
+    "resize_conv2d_backward", _backward_reference, _backward_meta, _backward_gradient
+)
+_op = Op(_forward, _examples, resize_conv_cost.is_faster)
 
 
 def check_resize(
@@ -136,7 +150,8 @@ def resize_conv2d(
 
     x is (N, C, H, W) or (C, H, W), and weight is (out_channels, C / groups, height, width). The
     kernels never form the upsampled tensor. They cover odd kernel sizes, one whole scale factor up
-    to 8, one group, and all padding but "circular". Other arguments run as the two PyTorch calls.
+    to 8, one group, and all padding but "circular". Other arguments run as the two PyTorch calls,
+    as do the sizes at which those should be faster on a GPU.
 
     >>> resize_conv2d(torch.ones(1, 1, 1, 2), torch.ones(1, 1, 3, 3))[0, 0]
     tensor([[4., 6., 6., 4.],

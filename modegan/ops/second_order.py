@@ -5,12 +5,12 @@ from typing import Any
 
 from torch import Tensor
 
-from modegan.ops.dispatch import Gradients, Op, pull_back
+from modegan.ops.autograd import Gradients, Kernel, vjp
 from modegan.ops.tensors import empty
 
 
-def twice_differentiable(name: str, reference: Callable[..., Tensor], new_channels: int) -> Op:
-    """Returns the op name(x, *options, channels_last), whose two derivatives are kernels too."""
+def twice_differentiable(name: str, reference: Callable[..., Tensor], new_channels: int) -> Kernel:
+    """Returns the kernel name(x, *options, channels_last), with kernels for two derivatives."""
 
     def like_x(x: Tensor, *options: Any) -> Tensor:
         return empty(x, x.shape, options[-1])
@@ -19,22 +19,20 @@ def twice_differentiable(name: str, reference: Callable[..., Tensor], new_channe
         return empty(x, (x.shape[0], x.shape[1] + new_channels, *x.shape[2:]), options[-1])
 
     def first(grad: Tensor, *args: Any) -> Tensor | None:
-        return pull_back(reference, grad, *args)[0]
+        return vjp(reference, grad, *args)[0]
 
     def padded(needs: tuple[bool, ...], *grads: Tensor) -> Gradients:
         return [*grads, None][: len(needs)]  # Labels have no gradient.
 
-    double_backward = Op(
+    double_backward = Kernel(
         f"{name}_double_backward",
-        lambda grad_grad, *args: tuple(pull_back(first, grad_grad, *args)[:2]),
+        lambda grad_grad, *args: tuple(vjp(first, grad_grad, *args)[:2]),
         lambda grad_grad, grad, *args: (like_y(*args), like_x(*args)),
     )
-    backward = Op(
+    backward = Kernel(
         f"{name}_backward",
         first,
         lambda grad, *args: like_x(*args),
-        lambda needs, *args: padded(needs, *double_backward.differentiable(*args)),
+        lambda needs, *args: padded(needs, *double_backward(*args)),
     )
-    return Op(
-        name, reference, like_y, lambda needs, *args: padded(needs, backward.differentiable(*args))
-    )
+    return Kernel(name, reference, like_y, lambda needs, *args: padded(needs, backward(*args)))

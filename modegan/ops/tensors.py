@@ -65,7 +65,7 @@ def checked_labels(name: str, labels: Tensor, x: Tensor) -> Tensor:
 
 
 def wide_dtype(x: Tensor) -> torch.dtype:
-    """The dtype in which arithmetic on x is done."""
+    """The accumulation dtype for x."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32
 
 

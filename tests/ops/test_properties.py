@@ -1,5 +1,6 @@
 """Generated shapes, layouts, dtypes and labels against float64 oracles, and the invariances."""
 
+import oracles
 import pytest
 import torch
 from cases import (
@@ -8,13 +9,13 @@ from cases import (
     TOLERANCE,
     assert_matches_oracle,
     assert_near,
+    instruction_set,
     laid_out,
     norm,
     resize,
     seeking,
     stddev,
 )
-from conftest import instruction_set
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
@@ -153,8 +154,17 @@ def test_pixel_norm(path, n, channels, pixels, slope, dtype, data):
     st.data(),
 )
 def test_minibatch_stddev(path, labels, labelled, size, channels, pixels, dtype, data):
-    options = dict(labels=labels if labelled else None, group_size=size)
+    options = dict(labels=labels) if labelled else dict(group_size=size)
     check(stddev("", (len(labels), channels, *pixels), **options), dtype, path, data)
+
+
+@given(labellings(), st.integers(1, 4))
+def test_groups_lie_within_classes(path, labels, size):
+    x = torch.randn(len(labels), 2, 3, dtype=torch.float64)
+    got = functional.minibatch_stddev(x, labels, size)
+    for label in labels.unique():
+        members = labels == label
+        assert_near(got[members], oracles.minibatch_stddev(x[members], group_size=size), 1e-11)
 
 
 @given(

@@ -3,9 +3,9 @@
 import pytest
 import torch
 from cases import LARGE, assert_matches_oracle, assert_near, derivatives, each
-from test_convergence import Critic
 
 import modegan
+from modegan.ops import dispatch
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 
@@ -17,7 +17,11 @@ def training_step():
         modegan.ResizeConv2d(16, 2),
     ).cuda()
     labels = torch.arange(8, device="cuda") % 3
-    critic = Critic(labels).cuda()
+    features = torch.nn.Sequential(modegan.EqualizedResizeConv2d(2, 6), modegan.PixelNorm()).cuda()
+
+    def critic(x):
+        return modegan.MinibatchStdDev(2)(features(x), labels).tanh().mean((1, 2, 3))
+
     latents, real = (
         torch.randn(2, 8, 8, 2, 2, device="cuda"),
         2 * torch.randn(8, 2, 8, 8, device="cuda"),
@@ -28,7 +32,7 @@ def training_step():
         loss = critic(fakes[0]).mean() + modegan.r1_penalty(critic(points), points)
         loss = loss + modegan.MMMLoss()(fakes[0], labels, real=real) + modegan.MMMLoss()(fakes)
         loss = loss + modegan.ModeSeekingLoss()(fakes, list(latents))
-        return torch.autograd.grad(loss, [*generator.parameters(), *critic.parameters()])
+        return torch.autograd.grad(loss, [*generator.parameters(), *features.parameters()])
 
     return step, labels
 
@@ -57,6 +61,23 @@ def test_a_captured_step_follows_new_labels():
         graph.replay()
         for got, want in zip(captured, step(), strict=True):
             assert_near(got, want, 1e-4)
+
+
+def test_a_first_use_inside_a_capture_runs_the_reference(monkeypatch):
+    op, graph = dispatch.OPS["pixel_norm"], torch.cuda.CUDAGraph()
+    monkeypatch.setattr(op, "passed", set())
+    x = torch.randn(2, 8, 4, 4, device="cuda")
+    with torch.cuda.graph(graph):
+        y = modegan.PixelNorm()(x)
+    graph.replay()
+    assert not op.passed
+    assert_near(y, modegan.PixelNorm()(x), 1e-5)
+    assert op.passed == {(x.device, x.dtype)}
+
+
+def test_a_lack_of_memory_has_pytorchs_type():
+    with pytest.raises(torch.OutOfMemoryError, match="modegan asked for"):
+        modegan.PixelNorm()(torch.ones((), device="cuda").expand(2**20, 2**20, 2**10))
 
 
 @each(LARGE)

@@ -38,7 +38,7 @@ def sanitized(selection, file=None, old="", new=""):
         ASAN_OPTIONS="detect_leaks=0",
         CUDA_VISIBLE_DEVICES="",
     )
-    tests = emulator.HERE.parent / "test_ops.py"
+    tests = emulator.HERE.parent / "ops/test_ops.py"
     command = [
         sys.executable,
         "-m",

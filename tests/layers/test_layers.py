@@ -1,14 +1,14 @@
 """The modules, and the inputs that break them elsewhere."""
 
-import math
+import copy
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
-from cases import Calls, assert_near
-from networks import Layers, dcgan_init
+from cases import Calls
+from networks import Layers
 from torch import nn
-from torch.nn.utils import parametrizations
 
 import modegan
 from modegan import (
@@ -21,21 +21,6 @@ from modegan import (
 )
 
 pytestmark = pytest.mark.usefixtures("device")
-
-EQUALIZED = {
-    "linear": (lambda **kw: modegan.EqualizedLinear(64, 48, **kw), (5, 64), F.linear),
-    "conv": (
-        lambda **kw: modegan.EqualizedConv2d(16, 24, 3, 2, groups=2, **kw),
-        (2, 16, 5, 5),
-        lambda x, w, b: F.conv2d(x, w, b, 2, groups=2),
-    ),
-    "resize": (
-        lambda **kw: modegan.EqualizedResizeConv2d(16, 24, **kw),
-        (2, 16, 4, 4),
-        lambda x, w, b: F.conv2d(F.interpolate(x, scale_factor=2), w, b, padding=1),
-    ),
-}
-equalized = pytest.mark.parametrize("make, shape, plain", EQUALIZED.values(), ids=EQUALIZED)
 
 
 def test_empty_batch(path):
@@ -98,62 +83,54 @@ def test_pixel_norm_of_extreme_half_values(path):
     assert PixelNorm()(x)[:, 0].tolist() == pytest.approx([1, 0.5**0.5, 0], abs=1e-3)
 
 
-@equalized
-def test_equalized_formula(make, shape, plain):
-    layer, x = make(gain=3.0, lr_multiplier=0.1), torch.randn(shape)
-    assert layer.weight.std().item() == pytest.approx(10, rel=0.1)
-    nn.init.normal_(layer.bias)
-    scale = 3.0 * 0.1 / math.sqrt(layer.weight[0].numel())
-    torch.testing.assert_close(layer(x), plain(x, layer.weight * scale, layer.bias * 0.1))
-
-
-@equalized
-def test_equalized_layers_keep_their_scale_under_an_initialiser(make, shape, plain):
-    layer, x = make(), torch.randn(shape)
-    before, weight = layer(x).std().item(), layer.weight.clone()
-    nn.Sequential(layer).apply(dcgan_init)
-    assert not torch.equal(layer.weight, weight)
-    assert layer(x).std().item() == pytest.approx(before, rel=0.2)
-
-
-@equalized
-def test_apply_leaves_other_edits_alone(make, shape, plain):
-    layer = make()
-    want = layer.weight.clamp(-0.5, 0.5)
-    layer.apply(lambda m: m.weight.data.clamp_(-0.5, 0.5))
-    layer.apply(lambda m: m.bias.data.normal_())
-    assert torch.equal(layer.weight, want)
-
-
-@equalized
-@pytest.mark.parametrize(
-    "norm",
-    [nn.utils.spectral_norm, parametrizations.spectral_norm],
-    ids=["hook", "parametrization"],
-)
-def test_spectral_norm_gives_an_effective_norm_of_one(make, shape, plain, norm):
-    layer, x = norm(make(), n_power_iterations=300), torch.randn(shape)
-    y = layer(x)
-    weight = layer.eval().weight
-    torch.testing.assert_close(y, plain(x, weight, layer.bias))
-    assert torch.linalg.matrix_norm(weight.flatten(1), 2).item() == pytest.approx(1, abs=0.01)
-
-
-@equalized
-def test_weight_norm_changes_nothing_at_first(make, shape, plain):
-    layer, x = make(), torch.randn(shape)
-    torch.testing.assert_close(layer(x), parametrizations.weight_norm(layer)(x))
-
-
-def test_conditional_batch_norm():
-    layer, plain = ConditionalBatchNorm2d(3, 4), nn.BatchNorm2d(3, affine=False)
+@pytest.mark.parametrize("momentum, tracks", [(0.1, True), (None, True), (0.1, False)])
+def test_conditional_batch_norm(momentum, tracks):
+    layer = ConditionalBatchNorm2d(3, 4, momentum=momentum)
+    plain = nn.BatchNorm2d(3, momentum=momentum, affine=False)
+    layer.norm.track_running_stats = plain.track_running_stats = tracks
     nn.init.normal_(layer.weight)
     nn.init.normal_(layer.bias)
     x, labels = 5 + 2 * torch.randn(6, 3, 2, 2), torch.tensor([3, 0, 3, 1, 1, 3], dtype=torch.uint8)
-    for training in (True, False):
+    for training in (True, True, False):
         rows = zip(plain.train(training)(x), labels.tolist(), strict=True)
         want = [y * layer.weight[c].view(3, 1, 1) + layer.bias[c].view(3, 1, 1) for y, c in rows]
         torch.testing.assert_close(layer.train(training)(x, labels), torch.stack(want))
+
+
+def test_an_initialiser_for_batch_norm_reaches_the_classes_weights():
+    layer = ConditionalBatchNorm2d(3, 4)
+    for model in copy.deepcopy(layer).double(), layer:
+        assert model.weight.eq(1).all()
+        for module in model.modules():
+            if isinstance(module, nn.BatchNorm2d):
+                nn.init.constant_(module.weight, 2)
+                module.bias.data.fill_(3)
+        assert model.weight.eq(2).all() and model.bias.eq(3).all()
+    assert [name for name, _ in layer.named_parameters(remove_duplicate=False)] == [
+        "weight",
+        "bias",
+    ]
+
+
+@pytest.mark.parametrize("wrong", [4, -1])
+def test_labels_are_checked_before_they_move_to_a_device(wrong):
+    layer, x = ConditionalBatchNorm2d(3, 4, device="meta"), torch.ones(2, 3, 1, 1, device="meta")
+    assert layer(x, torch.tensor([0, 3], device="cpu")).shape == x.shape
+    with pytest.raises(ValueError, match=f"got {wrong}"):
+        layer(x, torch.tensor([0, wrong], device="cpu"))
+
+
+@pytest.mark.filterwarnings("ignore:an equalized layer")
+def test_pickles_of_version_0_2_compute_the_same():
+    stored = torch.load(Path(__file__).parents[1] / "stored/layers-0.2.pt", weights_only=False)
+    with torch.device("cpu"):
+        for layer, args, want in stored["layers"].values():
+            layer.load_state_dict(layer.state_dict())
+            torch.testing.assert_close(layer(*args), want)
+        torch.manual_seed(1)
+        assert list(stored["sampler"]) == stored["batches"]
+    norm = stored["layers"]["norm"][0]
+    assert norm.norm.weight is norm.weight
 
 
 @pytest.mark.parametrize("shape", [(2, 16, 7, 7), (2, 16, 1, 1), (1, 4, 3, 5)], ids=str)
@@ -170,19 +147,6 @@ def test_instance_noise():
     layer, x = InstanceNoise(0.3), torch.ones(100_000)
     assert (layer(x) - x).square().mean().sqrt().item() == pytest.approx(0.3, rel=0.02)
     assert torch.equal(layer.eval()(x), x)
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"stride": 2}, {"dilation": 2}, {"padding_mode": "reflect"}]
-)
-def test_a_wide_equalized_conv_equals_pytorchs(options, device):
-    layer, x = modegan.EqualizedConv2d(32, 40, 3, padding=1, **options), torch.randn(4, 32, 9, 8)
-    stock = nn.Conv2d(32, 40, 3, padding=1, **options).double()
-    stock.load_state_dict({"weight": layer.weight * layer.scale, "bias": layer.bias.data.normal_()})
-    with Calls() as calls:
-        assert_near(layer(x), stock(x.double()), 2e-6)
-    if device == "cpu" and modegan.build_info().cpu != "portable":
-        assert len(calls.seen) == (not options)
 
 
 def test_a_penalty_skips_the_weights_first_gradient(device):

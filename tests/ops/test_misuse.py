@@ -6,6 +6,7 @@
 import contextlib
 import math
 
+import emulator
 import pytest
 import torch
 from cases import DTYPES, LAYOUTS, Calls, laid_out
@@ -200,3 +201,11 @@ def test_lightning_recognises_a_failed_allocation(kernels):
     with pytest.raises(RuntimeError, match=r"shape \(1048576, 1048576, 1024\)") as caught:
         OPS.pixel_norm(torch.ones(()).expand(2**20, 2**20, 2**10), 1e-8, 1.0, False)
     assert is_oom_error(caught.value)
+
+
+@pytest.mark.skipif(torch.__version__ < "2.13", reason="the stable ABI has no error text yet")
+def test_an_error_inside_pytorch_keeps_its_words():
+    """The emulator hands the convolution to PyTorch, which cannot allocate this one's output."""
+    x, weight = torch.ones(1, 1, 2**11, 2**11), torch.ones(2**20, 1, 1, 1)
+    with emulator.active(), pytest.raises(RuntimeError, match=r"can't allocate memory.*you tried"):
+        OPS.resize_conv2d(x, weight, None, 8, False, False, 0, False)

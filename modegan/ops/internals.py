@@ -1,0 +1,30 @@
+"""The private names of PyTorch that the ops use, and the public way round each."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+MISSING: str | None = None  # If one of these three is, every op runs its reference.
+try:
+    below_autograd = torch._C._AutoDispatchBelowAutograd
+    _in_torch_func = torch._C._are_functorch_transforms_active
+    is_batched_grad = torch._C._functorch.is_legacy_batchedtensor
+except AttributeError as error:
+    MISSING = error.name
+
+
+def is_transformed(tensors: list[Tensor]) -> bool:
+    """Whether `torch.func` or forward-mode differentiation may be at work on the tensors."""
+    if MISSING or _in_torch_func():
+        return True
+    return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+
+
+def is_needed(node: Any) -> bool:
+    """Whether the running backward pass may need this node's gradient. True is always safe."""
+    try:
+        return node is not None and torch._C._will_engine_execute_node(node)
+    except (RuntimeError, AttributeError):  # The former, for a leaf that autograd.grad returns.
+        return True
