@@ -1,5 +1,6 @@
 """The mode-seeking loss."""
 
+import warnings
 from collections.abc import Sequence
 
 from torch import Tensor, nn
@@ -28,6 +29,8 @@ def mode_seeking_loss(
         raise ValueError(f"latents must have the (draws, batch) of fakes, {want}, got {have}")
     if want[1] == 0:
         return draws.empty_batch_loss(scales, reduction)
+    if all(z is latents[0] for z in latents):  # As in [torch.randn(n, 100)] * 2.
+        warnings.warn("every draw has the same tensor of latents, so the loss is 0", stacklevel=2)
     losses = [mode_seeking(scale, list(latents), eps, reduction != "mean") for scale in scales]
     return draws.over_scales(losses, reduction)
 

@@ -170,10 +170,12 @@ def resize_conv2d(
     options = mode == "bilinear", bool(align_corners), PADDING_MODES.index(padding_mode)
     _, _, height, width = weight.shape
     odd = height % 2 == 1 and width % 2 == 1
-    whole = isinstance(scale_factor, (int, float)) and scale_factor % 1 == 0 and scale_factor <= 8
+    # A plain int even under torch.compile, because F.interpolate refuses a symbolic one.
+    whole = [scale for scale in range(1, 9) if scale == scale_factor]
     if odd and whole and groups == 1 and padding_mode != "circular":
-        channels_last = is_channels_last(x) or is_channels_last(weight)
-        y = _op(x, weight, bias, int(scale_factor), *options, channels_last)  # type: ignore[arg-type]
+        y = _op(
+            x, weight, bias, whole[0], *options, is_channels_last(x) or is_channels_last(weight)
+        )
     else:
-        y = reference(x, weight, bias, scale_factor, *options, groups=groups)
+        y = reference(x, weight, bias, whole[0] if whole else scale_factor, *options, groups=groups)
     return y[0] if unbatched else y

@@ -157,3 +157,16 @@ def test_sizes_that_cannot_win_go_to_pytorch(shape, outputs, options, kernel, mo
     monkeypatch.setattr(op.kernel, "reference", lambda *_: False)
     x, weight = torch.empty(shape), torch.empty(outputs, shape[1], 3, 3)
     assert modegan.functional.resize_conv2d(x, weight, **options) is kernel
+
+
+def test_a_dynamic_graph_changes_route_with_the_batch(monkeypatch):
+    monkeypatch.setattr(dispatch.OPS["resize_conv2d"], "faster_on_gpu", resize_conv_cost.is_faster)
+    torch.compiler.reset()
+    graphs, weight = [], torch.randn(256, 256, 3, 3)
+    function = modegan.functional.resize_conv2d
+    compiled = torch.compile(
+        function, fullgraph=True, dynamic=True, backend=lambda g, _: graphs.append(g) or g
+    )
+    for n in 2, 4, 30, 31:
+        assert compiled(torch.randn(n, 256, 8, 8), weight).shape == (n, 256, 16, 16)
+    assert ["torch.ops.modegan" in graph.code for graph in graphs] == [False, True]
