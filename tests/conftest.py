@@ -43,6 +43,12 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("device", DEVICES, indirect=True)
 
 
+@pytest.fixture(autouse=True, scope="session")
+def start_autograd():
+    """If its first pass follows a torch.compile, autograd refuses to run in forked workers."""
+    torch.ones((), requires_grad=True).backward()
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)
