@@ -1,5 +1,6 @@
 """The table of cases that drives every op through the same checks. A new op costs one row."""
 
+import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -8,7 +9,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modegan import functional
+from modegan import build_info, functional
+from modegan.ops import library
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
 LAYOUTS = ["contiguous", "channels_last", "strided", "offset"]
@@ -95,6 +97,7 @@ LABELS = torch.tensor([7, -2, 7, 2**40, -2, 7])
 # Small enough for numerical derivatives.
 SMALL = [
     resize("nearest", (2, 3, 3, 2), (2, 3, 3, 3)),
+    resize("folded", (1, 2, 2, 2), (5, 2, 3, 3)),
     resize(
         "bilinear", (1, 2, 2, 3), (3, 2, 5, 3), bias=False, mode="bilinear", padding_mode="reflect"
     ),
@@ -134,6 +137,18 @@ LARGE = [
     stddev("batch", (37, 17, 9, 7)),
     seeking("large", (5, 3, 41, 47), 4),
 ]
+
+
+@contextlib.contextmanager
+def instruction_set(name):
+    before = build_info().cpu
+    library.limit_instruction_set(name)
+    try:
+        if build_info().cpu != name:
+            pytest.skip(f"this processor has no {name}")
+        yield
+    finally:
+        library.limit_instruction_set(before)
 
 
 def each(cases):
