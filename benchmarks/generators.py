@@ -18,9 +18,9 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
 from attngan import shims
 from common import upstream
 from common.upstream import Lines
+from timing import race
 
 import modegan
-from modegan.timing import race
 
 Generator = tuple[nn.Module, Callable[[nn.Module], list[Tensor]]]  # A model, and how to call it.
 

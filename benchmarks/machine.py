@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch
 import torch.nn.functional as F
+from timing import race
 
 import modegan
-from modegan.timing import race
 
 
 def describe(device: torch.device, dtype: torch.dtype) -> dict[str, object]:

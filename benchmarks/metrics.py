@@ -12,12 +12,12 @@ import numpy as np
 import prdc
 import torch
 from sklearn.cluster import KMeans
+from timing import race
 from torch import Tensor
 from torch_fidelity import metric_fid, metric_kid, metric_prc
 from torchmetrics.image import FrechetInceptionDistance, KernelInceptionDistance
 
 from modegan import metrics
-from modegan.timing import race
 
 Contenders = dict[str, Callable[[], float]]
 SIZES = ["1000x2048", "3000x384", "10000x512", "10000x2048"]

@@ -5,10 +5,10 @@ from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
+from timing import race
 from torch import nn
 
 from modegan import MMMLoss
-from modegan.timing import race
 
 BATCH, NOISE = 64, 100
 

@@ -13,9 +13,8 @@ import machine
 import summary
 import torch
 from contests import OURS, Contest, Function, contests
+from timing import take_turns
 from torch import Tensor
-
-from modegan.timing import take_turns
 
 Step = Callable[[], list[Tensor]]
 LAYOUTS = {"contiguous": torch.contiguous_format, "channels-last": torch.channels_last}

@@ -98,7 +98,7 @@ class Loop:
         size = len(self.data.labels)
         labels = self.data.labels.repeat(-(-gan.batch_size // size))  # A tiny set fills a batch.
         sampler = ClassGroupedSampler(
-            labels, gan.batch_size, gan.per_class, drop_last=True, generator=random
+            labels, gan.batch_size, gan.per_class, drop_last=True, generator=random, num_replicas=1
         )
         first, done = divmod(gan.step, len(sampler))
         for epoch in count(first):
