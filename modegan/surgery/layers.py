@@ -12,7 +12,7 @@ from modegan.layers.resize_conv import ResizeConv2d
 
 
 class ConvResize2d(ResizeConv2d):
-    """The `ResizeConv2d` that stands for an upsampling and a `Conv2d`."""
+    """An upsampling and a `Conv2d`, in models that version 0.2.0 fused and pickled."""
 
 
 class ConvUpsample2d(ResizeConv2d):

@@ -19,11 +19,23 @@ class Entry:
         return f"{self.status} {' + '.join(self.layers)}: {self.detail}"
 
 
-@dataclass(frozen=True)
 class Report:
-    """Print it, or read `changed` and `skipped`."""
+    """Print it, or read `changed` and `skipped`. The one from `fuse` fills as the model runs."""
 
-    entries: tuple[Entry, ...]
+    def __init__(self, when_empty: str) -> None:
+        self._entries: dict[tuple[str, ...], Entry] = {}
+        self._when_empty = when_empty
+
+    def add(self, entry: Entry) -> None:
+        """Keeps the latest entry for each sequence of layers."""
+        self._entries[entry.layers] = entry
+
+    @property
+    def entries(self) -> tuple[Entry, ...]:
+        """An upsampling has an entry of its own only until the rest of its pair is known."""
+        entries = self._entries.copy()
+        starts = {layers[:end] for layers in entries for end in range(len(layers))}
+        return tuple(entry for layers, entry in entries.items() if layers not in starts)
 
     @property
     def changed(self) -> list[Entry]:
@@ -38,6 +50,8 @@ class Report:
         return any(entry.status == "replaced" for entry in self.entries)
 
     def __repr__(self) -> str:
+        if not self.entries:
+            return self._when_empty
         outcome = (
             "computes something else now, and needs training"
             if self.needs_training

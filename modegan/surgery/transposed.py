@@ -15,7 +15,8 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 from modegan.ops.resize_conv import check_resize
 from modegan.surgery.layers import ConvUpsample2d
-from modegan.surgery.modules import check_model, foreign, swap_everywhere
+from modegan.surgery.modules import check_model, intercepted, kind
+from modegan.surgery.readers import direct_reader
 from modegan.surgery.report import Entry, Report, Skip
 
 
@@ -44,8 +45,10 @@ def replace_transposed(
         type(kernel_size) is int and kernel_size > 0 and kernel_size % 2
     ):
         raise ValueError(f"kernel_size must be a positive odd integer, got {kernel_size!r}")
-    holders = Counter(p for m in model.modules() for p in m._parameters.values() if p is not None)
-    entries, swaps = [], {}
+    holders = Counter(
+        p for m in model.modules() for _, p in m.named_parameters("", False, remove_duplicate=False)
+    )
+    report, swaps = Report("The model has no ConvTranspose2d."), {}
     for name, old in model.named_modules():
         if not isinstance(old, nn.ConvTranspose2d):
             continue
@@ -54,19 +57,23 @@ def replace_transposed(
                 raise Skip("it is the model itself: put it in an nn.Sequential")
             if old.stride == (1, 1):
                 raise Skip("it has stride 1, and so no checkerboard")
-            if problem := foreign(old, nn.ConvTranspose2d):
-                raise Skip(f"it {problem}")
+            if kind(old) is not nn.ConvTranspose2d or intercepted(old):
+                raise Skip("it has hooks or methods of its own, which would be lost")
             if any(holders[p] > 1 for p in old.parameters() if p is not old.bias):
                 raise Skip("its weight is shared with another layer")
+            if reader := direct_reader(model, old):
+                raise Skip(f"{reader} may read its weight or its geometry, which would change")
             swaps[old], detail = _fitted(old, mode, kernel_size)
-            entries.append(Entry((name,), "replaced", detail))
+            report.add(Entry((name,), "replaced", detail))
         except Skip as skip:
-            entries.append(Entry((name,), "skipped", str(skip)))
+            report.add(Entry((name,), "skipped", str(skip)))
 
     # Only now does the model change, so that an error above leaves it whole.
     _reset_optimizers([p for old, new in swaps.items() for p in _move_weights(old, new)])
-    swap_everywhere(model, swaps)
-    return Report(tuple(entries))
+    for path, layer in list(model.named_modules(remove_duplicate=False)):
+        if layer in swaps:
+            model.set_submodule(path, swaps[layer])
+    return report
 
 
 @torch.no_grad()
@@ -159,7 +166,7 @@ def _move_weights(old: nn.Module, new: nn.Module) -> Iterator[nn.Parameter]:
             other = torch.float64 if fitted.dtype != torch.float64 else torch.float32
             parameter.grad, parameter.data = None, fitted.new_empty(0, dtype=other)
             parameter.data = fitted.data
-            new.get_submodule(holder)._parameters[name] = parameter
+            new.get_submodule(holder).register_parameter(name, parameter)
             yield parameter
 
 

@@ -5,21 +5,13 @@ import copy
 import pytest
 import torch
 import torch.nn.functional as F
-from fusing import (
-    Block,
-    assert_same,
-    checked_fuse,
-    conv,
-    results,
-    up,
-    upsamplings,
-)
+from fusing import Block, assert_same, calls, checked_fuse, conv, results, up
 from hypothesis import given, reject, settings
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn.utils import parametrizations, prune
 
-from modegan import EqualizedConv2d, PixelNorm, ResizeConv2d, fuse
+from modegan import EqualizedConv2d, PixelNorm, build_info, fuse
 
 
 class Interpolate(nn.Module):
@@ -42,29 +34,6 @@ class PaddedConv(nn.Module):
     def forward(self, x):
         x = self.conv(self.pad(x))
         return self.norm(x) if self.norm else x
-
-
-@pytest.mark.parametrize(
-    "layers",
-    [
-        lambda: [up(), conv()],
-        lambda: [nn.UpsamplingBilinear2d(scale_factor=2), nn.ReflectionPad2d(1), conv(padding=0)],
-        lambda: [Interpolate(3, "bilinear"), nn.ZeroPad2d(1), conv(5, padding=1)],
-        lambda: [nn.Sequential(conv(), up()), nn.Identity(), nn.Sequential(nn.Sequential(conv()))],
-        lambda: [up(), PaddedConv()],
-        lambda: [up(), EqualizedConv2d(2, 2, 3, padding=1, lr_multiplier=0.1)],
-        lambda: [Block()],
-        lambda: [block := nn.Sequential(up(), conv()), block],
-    ],
-)
-def test_pairs_in_sequentials(layers):
-    model = nn.Sequential(nn.Sequential(*layers()), nn.Tanh())
-    report, twin = checked_fuse(model)
-    assert len(report.changed) == 1 and not report.skipped and not report.needs_training
-    assert sum(isinstance(m, ResizeConv2d) for m in model.modules()) == 1
-    assert upsamplings(model) == 0 < upsamplings(twin)
-    assert not fuse(model).changed
-    assert_same(model, twin)
 
 
 class Doubled(nn.Conv2d):
@@ -95,37 +64,87 @@ def rebound(module):
 
 
 @pytest.mark.parametrize(
-    "layers, reason",
+    "layers",
     [
-        (lambda: [up(), shared := conv(), shared], "shared"),
-        (lambda: [up(), shared := nn.Sequential(conv()), shared], "goes into 1 (Sequential)"),
-        (lambda: [hooked(up()), conv()], "hooks"),
-        (lambda: [up(), hooked(conv())], "hooks"),
-        (lambda: [up(), hooked(conv(), "forward_pre_hook", lambda _, x: x[0].flip(3))], "hooks"),
-        (lambda: [up(), hooked(conv(), "full_backward_hook", lambda *_: None)], "hooks"),
-        (lambda: [up(), hooked(nn.ZeroPad2d(1)), conv(padding=0)], "hooks"),
-        (lambda: [up(), hooked(nn.Sequential(conv()))], "hooks"),
-        (lambda: [up(), Doubled(2, 2, 3, padding=1)], "overridden forward"),
-        (lambda: [up(), rebound(conv())], "overridden forward"),
-        (lambda: [rebound(up()), conv()], "overridden forward"),
-        (lambda: [Backwards(up(), conv())], "overridden forward"),
-        (lambda: [Shifted(), conv()], "+ 1"),
-        (lambda: [up(), conv(stride=2)], "stride (2, 2)"),
-        (lambda: [up(), conv(padding=0)], "changes the size"),
-        (lambda: [up(), nn.ReflectionPad2d(1), conv(5, padding=1)], "both"),
-        (lambda: [up(), nn.ConstantPad2d(1, 0.5), conv(padding=0)], "ConstantPad2d"),
-        (lambda: [up(mode="bicubic"), conv()], "bicubic"),
-        (lambda: [Interpolate(size=(8, 8)), conv()], "size"),
-        (lambda: [up(), nn.ReLU(), conv()], "ReLU"),
-        (lambda: [nn.LeakyReLU(0.2), PixelNorm(negative_slope=0.5)], "already"),
+        lambda: [up(), conv()],
+        lambda: [up(size=(8, 6), scale_factor=None), conv(1)],
+        lambda: [nn.UpsamplingBilinear2d(scale_factor=2), nn.ReflectionPad2d(1), conv(padding=0)],
+        lambda: [up(), conv(padding_mode="replicate")],
+        lambda: [up(), EqualizedConv2d(2, 2, 3, padding=1, lr_multiplier=0.1)],
+        lambda: [up(), parametrizations.spectral_norm(EqualizedConv2d(2, 2, 3, padding=1))],
+        lambda: [up(), shared := conv(), shared],
+        lambda: [block := nn.Sequential(up(), conv()), block],
+        lambda: [nn.LeakyReLU(0.2), PixelNorm()],
+        lambda: [conv(), nn.LeakyReLU(0.2, inplace=True), PixelNorm()],
     ],
 )
-def test_sequentials_that_cannot_be_proved(layers, reason):
+def test_neighbours_never_form_the_tensor_in_between(layers):
+    model = nn.Sequential(nn.Sequential(*layers()), nn.Tanh())
+    report, twin = checked_fuse(model)
+    assert len(report.changed) == 1 and not report.skipped and not report.needs_training
+    formed = [
+        [name for name in calls(m) if name.startswith(("upsample", "leaky"))] for m in (model, twin)
+    ]
+    assert not formed[0] and formed[1]
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        lambda: [Interpolate(3, "bilinear"), nn.ZeroPad2d(1), conv(5, padding=1)],
+        lambda: [Interpolate(size=(8, 6)), conv()],
+        lambda: [nn.Sequential(conv(), up()), nn.Identity(), nn.Sequential(nn.Sequential(conv()))],
+        lambda: [up(), PaddedConv()],
+        lambda: [Block()],
+        lambda: [Interpolate(), EqualizedConv2d(2, 2, 3, padding=1)],
+        lambda: [shared := up(), conv(), shared],
+        lambda: [up(), shared := nn.Sequential(conv()), shared],
+        lambda: [up(), hooked(conv())],
+        lambda: [up(), hooked(nn.Sequential(conv()))],
+        lambda: [up(), Doubled(2, 2, 3, padding=1)],
+        lambda: [Backwards(conv(), up())],
+    ],
+)
+def test_other_pairs_in_sequentials(layers):
     model = nn.Sequential(*layers())
-    before = list(model.modules())
     report, _ = checked_fuse(model)
-    assert list(model.modules()) == before and not report.changed
-    assert reason in str(report) and report.skipped
+    assert len(report.changed) == 1 and not report.skipped
+    assert calls(model)["resize_conv2d"] == 1
+
+
+UNREAD = "no convolution reads"
+
+
+@pytest.mark.parametrize(
+    "layers, reason",
+    [
+        (lambda: [hooked(up()), conv()], UNREAD),
+        (lambda: [up(), hooked(conv(), "forward_pre_hook", lambda _, x: x[0].flip(3))], UNREAD),
+        (lambda: [up(), hooked(conv(), "full_backward_hook", lambda *_: None)], UNREAD),
+        (lambda: [up(), hooked(nn.ZeroPad2d(1)), conv(padding=0)], UNREAD),
+        (lambda: [up(), rebound(conv())], UNREAD),
+        (lambda: [rebound(up()), conv()], "No pair"),
+        (lambda: [Backwards(up(), conv())], UNREAD),
+        (lambda: [Shifted(), conv()], UNREAD),
+        (lambda: [up(), nn.ReLU(), conv()], UNREAD),
+        (lambda: [up(), conv(stride=2)], "stride"),
+        (lambda: [up(), conv(groups=2)], "groups"),
+        (lambda: [up(), conv(padding=0)], "changes the size"),
+        (lambda: [up(), nn.ZeroPad2d(1), conv(2, padding=0)], "even size"),
+        (lambda: [up(), nn.ReflectionPad2d(1), conv(5, padding=1)], "two ways"),
+        (lambda: [up(), nn.ConstantPad2d(1, 0.5), conv(padding=0)], "this padding"),
+        (lambda: [up(), conv(padding_mode="circular")], "this padding"),
+        (lambda: [up(mode="bicubic"), conv()], "bicubic"),
+        (lambda: [Interpolate(size=(8, 8)), conv()], "whole factor"),
+        (lambda: [nn.LeakyReLU(0.2), PixelNorm(negative_slope=0.5)], "already"),
+        (lambda: [nn.Identity(), nn.LeakyReLU(0.2, inplace=True), PixelNorm()], "in place"),
+    ],
+)
+def test_sequentials_that_are_left_alone(layers, reason):
+    model = nn.Sequential(*layers())
+    report, _ = checked_fuse(model)
+    assert not report.changed and reason in str(report)
+    assert not calls(model)["resize_conv2d"]
 
 
 @pytest.mark.filterwarnings("ignore:.*weight_norm. is deprecated")
@@ -150,13 +169,16 @@ def test_normalised_weights_keep_training(wrap):
     torch.testing.assert_close(model.state_dict(), twin.state_dict())
 
 
-def test_plain_convolutions_on_request():
-    shared, others = conv(padding_mode="reflect"), [conv(1), conv(stride=2), hooked(conv())]
-    model = nn.Sequential(up(), conv(), shared, shared, *others)
-    report, _ = checked_fuse(model, plain_convs=True)
-    assert [entry.layers for entry in report.changed] == [("0", "1"), ("2",)]
-    assert isinstance(model[2], ResizeConv2d) and model[2] is model[3]
-    assert model[2].padding == (1, 1) and list(model)[4:] == others and len(report.skipped) == 3
+@pytest.mark.skipif(build_info().cpu not in ("avx2", "avx512"), reason="timed on x86 alone")
+def test_plain_convolutions_use_the_kernel_where_it_wins():
+    widths = [(3, 32), (32, 32), (32, 16), (16, 32), (32, 3)]
+    twin = nn.Sequential(*(nn.Conv2d(*pair, 3, padding=1) for pair in widths))
+    report, x = fuse(model := copy.deepcopy(twin)), torch.randn(4, 3, 8, 8)
+    torch.testing.assert_close(model(x), twin(x))
+    assert [entry.layers for entry in report.changed] == [("1",), ("4",)]
+    assert calls(model, x)["resize_conv2d"] == 2 and not calls(model, x[:1])["resize_conv2d"]
+    fuse(model, plain_convs=False)
+    assert not calls(model, x)["resize_conv2d"]
 
 
 def test_anything_but_a_module_is_refused():
@@ -210,10 +232,10 @@ def sequentials(draw):
 def test_generated_sequentials(model):
     model = copy.deepcopy(model)
     resizes = sum(isinstance(m, (nn.Upsample, Interpolate)) for m in model.modules())
-    leaks = sum(isinstance(m, nn.LeakyReLU) for m in model.modules())
     try:
-        results(copy.deepcopy(model).double())
+        results(copy.deepcopy(model).double(), order=1)
     except RuntimeError:  # The image has shrunk to nothing.
         reject()
-    report, _ = checked_fuse(model)
-    assert len(report.entries) == resizes + leaks
+    report, _ = checked_fuse(model, order=1)
+    firsts = {model.get_submodule(entry.layers[0]) for entry in report.entries}
+    assert sum(isinstance(layer, (nn.Upsample, Interpolate)) for layer in firsts) == resizes

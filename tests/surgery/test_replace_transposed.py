@@ -143,6 +143,61 @@ def test_what_is_left_alone():
     assert "model itself" in str(replace_transposed(nn.ConvTranspose2d(2, 2, 4, 2)))
 
 
+class Parent(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.conv, self.embedding = nn.ConvTranspose2d(2, 2, 4, 2, 1), nn.Embedding(1, 1)
+        self.blocks = nn.Sequential(nn.ConvTranspose2d(2, 2, 4, 2, 1))
+
+    def initialise(self):
+        nn.init.normal_(self.conv.weight)
+
+    @property
+    def kernel(self):
+        return self.conv.weight
+
+
+class Tools:
+    @staticmethod
+    def scaled(layer, x):
+        return F.conv_transpose2d(x, layer.weight * 2, stride=2, padding=1)
+
+
+def tied(layer, x):
+    return F.conv2d(x, layer.weight, stride=2, padding=1)
+
+
+@pytest.mark.parametrize(
+    "forward, replaced",
+    [
+        (lambda self, x: F.conv_transpose2d(x, self.conv.weight * 2, stride=2), ["blocks.0"]),
+        (lambda self, x: F.conv_transpose2d(x, self.kernel, stride=2), ["blocks.0"]),
+        (lambda self, x: self.conv(x).view(-1, 4 * self.conv.stride[0]), ["blocks.0"]),
+        (lambda self, x: F.conv2d(x, self.blocks[0].weight), []),
+        (lambda self, x: [tied(layer, x) for layer in self.blocks], []),
+        (lambda self, x: Tools.scaled(self.conv, x), []),
+        (lambda self, x: self.conv(x * self.embedding.weight), ["conv", "blocks.0"]),
+        (lambda self, x: self.conv(x.to(self.conv.weight.dtype)), ["conv", "blocks.0"]),
+    ],
+)
+def test_a_layer_that_is_read_directly_is_left_alone(forward, replaced):
+    model, x = type("Model", (Parent,), {"forward": forward})(), torch.randn(1, 2, 4, 4)
+    before = torch.cat([y.flatten() for y in model(x)])
+    report = replace_transposed(nn.Sequential(model))
+    assert [entry.layers[0] for entry in report.changed] == [f"0.{name}" for name in replaced]
+    assert all("Model.forward may read" in entry.detail for entry in report.skipped)
+    after = torch.cat([y.flatten() for y in model(x)])
+    assert after.shape == before.shape and ("conv" in replaced or torch.equal(after, before))
+
+
+def test_a_reader_need_not_be_forward():
+    class Decoder(Parent):
+        def decode(self, x):
+            return F.conv_transpose2d(x, self.conv.weight, stride=2)
+
+    assert "skipped conv: Decoder.decode may read" in str(replace_transposed(Decoder()))
+
+
 @pytest.mark.parametrize("options", [{"mode": "bicubic"}, {"kernel_size": 4}], ids=str)
 def test_bad_options_are_named_and_change_nothing(options):
     model = nn.Sequential(layer := nn.ConvTranspose2d(2, 2, 4, 2))

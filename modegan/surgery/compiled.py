@@ -1,0 +1,91 @@
+"""Fuses pairs under `torch.compile`.
+
+Dynamo cannot see all writes to a tensor, so it traces a pair both fused and unfused. AOTAutograd,
+which does see them, runs `_choose`, and then drops the other version as dead code.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from modegan.surgery.pairs import FIRST, RULES, Origin, Pair
+from modegan.surgery.report import Skip
+
+CASTS = Tensor.to, Tensor.float, Tensor.contiguous
+
+
+def call(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """Returns func(x, *args, **kwargs), for a function that has a rule."""
+    origin = Origin(x.clone()) if func is F.leaky_relu else recall(func, x)
+    try:
+        found = RULES[func](origin, *args, **kwargs)
+    except Skip:
+        found = None
+    if isinstance(found, Pair):
+        fused = found.fused(origin.source.to(x.dtype), *found.parameters)
+        if origin.source is x:
+            return fused
+        # The inner choice keeps the unfused version out of the backward pass.
+        return _choose(x, fused, func(_choose(x, x.detach(), x), *args, **kwargs))
+    if found is None:
+        return func(x, *args, **kwargs)
+    y = _mark(func(x, *args, **kwargs), None if func in FIRST else x)
+    y.modegan_origin = tuple(found)  # A plain tuple, as the model may return y.
+    return y
+
+
+def cast(func: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
+    """Dynamo does not notice when a cast returns x itself."""
+    y = func(x, *args, **kwargs)
+    if hasattr(x, "modegan_origin"):
+        y.modegan_origin = x.modegan_origin
+    return y
+
+
+def recall(func: Any, x: Tensor) -> Origin:
+    origin = Origin(*getattr(x, "modegan_origin", (x,)))
+    return origin if origin.serves(func) else Origin(x)
+
+
+def _writes(x: Any) -> int:
+    """Unlike the version counter, this also counts writes through `.data`."""
+    return torch._functionalize_mutation_counter(x.elem)
+
+
+def _intact(x: Any) -> bool:
+    return hasattr(x, "modegan_writes") and x.modegan_writes == _writes(x)
+
+
+def _mark(x: Any, parent: Any) -> Any:
+    # Only AOTAutograd's tensors have `elem`. A mark does not outlive its graph.
+    if hasattr(x, "elem") and (parent is None or _intact(parent)):
+        x.modegan_writes, x.modegan_parent = _writes(x), parent
+    return x
+
+
+def _choose(x: Tensor, fused: Tensor, unfused: Tensor) -> Tensor:
+    return _Switch.apply(fused, unfused, lambda: _hooked(x)) if _intact(x) else unfused
+
+
+def _hooked(x: Any) -> bool:
+    return x is not None and (bool(x._backward_hooks) or _hooked(x.modegan_parent))
+
+
+class _Switch(torch.autograd.Function):
+    """Returns the fused result. Its gradient takes the unfused way if a hook waits there."""
+
+    @staticmethod
+    def forward(ctx: Any, fused: Tensor, unfused: Tensor, hooked: Any) -> Tensor:
+        ctx.hooked = hooked
+        return fused.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        return (None, grad, None) if ctx.hooked() else (grad, None, None)
+
+
+def register() -> None:
+    """This imports the compiler, which `import modegan` should not wait for."""
+    torch.compiler.allow_in_graph([_mark, _choose])
