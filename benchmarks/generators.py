@@ -59,53 +59,29 @@ def step(model: nn.Module, call: Callable[[nn.Module], list[Tensor]]) -> list[Te
     return [*images, torch.cat([grad.flatten() for grad in grads])]
 
 
-def layers_alone(pairs: list[nn.Module], inputs: list[Tensor]) -> Callable[[], None]:
-    with torch.no_grad():
-        grads = [torch.randn_like(pair(x)) for pair, x in zip(pairs, inputs, strict=True)]
-
-    def run() -> None:
-        for pair, x, grad in zip(pairs, inputs, grads, strict=True):
-            torch.autograd.grad(pair(x), [x, *pair.parameters()], grad)
-
-    return run
-
-
 def measure(name: str, generator: Generator) -> str:
     before, call = generator
-    after, plain = copy.deepcopy(before), copy.deepcopy(before)
-    modegan.fuse(plain, plain_convs=True)
-    chains = [entry.layers for entry in modegan.fuse(after).changed]
-    inputs: list[Tensor] = []
-    hooks = [
-        before.get_submodule(chain[0]).register_forward_pre_hook(
-            lambda _, args: inputs.append(args[0].detach().requires_grad_())
-        )
-        for chain in chains
-    ]
-    expected = step(before, call)
-    for model in (after, plain):
-        for got, want in zip(step(model, call), expected, strict=True):
+    after, pairs = copy.deepcopy(before), copy.deepcopy(before)
+    modegan.fuse(after)
+    report = modegan.fuse(pairs, plain_convs=False)
+    models = {"before": before, "after": after, "pairs": pairs}
+    steps = {key: partial(step, model, call) for key, model in models.items()}
+    expected = steps["before"]()
+    for key in ("after", "pairs"):
+        for got, want in zip(steps[key](), expected, strict=True):
             if not (got - want).norm() <= 1e-3 * want.norm():
                 raise SystemExit(f"{name} changed when it was fused")
-    for hook in hooks:
-        hook.remove()
 
-    steps = {"plain": partial(step, plain, call)}
-    for key, model in {"before": before, "after": after}.items():
-        pairs = [nn.Sequential(*map(model.get_submodule, chain)) for chain in chains]
-        steps |= {key: partial(step, model, call), f"{key} alone": layers_alone(pairs, inputs)}
     cpu = torch.device("cpu")
     times = race(steps, cpu, seconds=10)
-    peaks = {key: (peak_bytes(steps[key], cpu) or 0) / 1e6 for key in ("before", "after", "plain")}
+    peaks = {key: (peak_bytes(run, cpu) or 0) / 1e6 for key, run in steps.items()}
     cells = [
         name,
-        len(chains),
+        len(report.changed),
         f"{times['before'] * 1e3:.0f} -> {times['after'] * 1e3:.0f} ms",
         f"{times['before'] / times['after']:.2f}x",
-        f"{times['before alone'] / times['before']:.0%}",
-        f"{times['before alone'] / times['after alone']:.1f}x",
         f"{peaks['before']:.0f} -> {peaks['after']:.0f} MB",
-        f"{times['before'] / times['plain']:.2f}x, {peaks['plain']:.0f} MB",
+        f"{times['before'] / times['pairs']:.2f}x, {peaks['pairs']:.0f} MB",
     ]
     return "| " + " | ".join(map(str, cells)) + " |"
 
@@ -127,9 +103,8 @@ def main() -> None:
     if not rows:
         parser.error("name at least one clone")
     print(f"\n{torch.get_num_threads()} threads, torch {torch.__version__}, {modegan.build_info()}")
-    print("| Generator | Pairs | Time | Speed-up | Time in pairs | Their speed-up |", end=" ")
-    print("Peak memory | With `plain_convs` |")
-    print("| --- " * 8 + "|", *rows, sep="\n")
+    print("| Generator | Pairs | Time | Speed-up | Peak memory | With `plain_convs=False` |")
+    print("| --- " * 6 + "|", *rows, sep="\n")
 
 
 if __name__ == "__main__":

@@ -49,21 +49,25 @@ def feeds_neighbour() -> bool:
     """Whether a Sequential will pass this layer's output to the rest of a pair alone."""
     stack = _stack()
     layer: Any = next((owner for owner, _ in stack), None)
-    parent = next((owner for owner, _ in stack if owner is not layer), None)
-    if parent is None or kind(parent) is not nn.Sequential or list(parent).count(layer) != 1:
+    parent, frame = next((entry for entry in stack if entry[0] is not layer), (None, None))
+    if frame is None or frame.f_code is not nn.Sequential.forward.__code__:
         return False
-    index = list(parent).index(layer)
-    before, _, after, last = [None, *parent, None, None][index : index + 4]
-    if _stock(layer) is nn.LeakyReLU:
-        if layer.inplace and not issubclass(_stock(before), _FRESH):
-            return False
-        return _stock(after).__name__ == "FusedPixelNorm"
-    conv = _stock(last if _stock(after) in PADDINGS else after)
-    return _stock(layer) in _UPSAMPLERS and conv.__name__ in ("Conv2d", "FusedEqualizedConv2d")
+    layers = list(parent or ())
+    if layers.count(layer) != 1:
+        return False
+    index = layers.index(layer)
+    before, this, after, last = map(_stock, [None, *layers, None, None][index : index + 4])
+    if this is nn.LeakyReLU:
+        private = not layer.inplace or issubclass(before, _FRESH)
+        return private and getattr(after, "takes_record_of", None) == "activation"
+    conv = last if after in PADDINGS else after
+    takes = conv is nn.Conv2d or getattr(conv, "takes_record_of", None) == "upsampling"
+    return takes and this in _UPSAMPLERS
 
 
 def _stock(layer: nn.Module | None) -> type:
     """The layer's class, if calling it runs no code but PyTorch's or ours."""
     if layer is None or intercepted(layer):
         return object
-    return kind(layer) if kind(layer).__module__.startswith(("torch.nn.", "modegan.")) else object
+    homes = kind(layer).__module__, type(layer).forward.__module__
+    return kind(layer) if all(h.startswith(("torch.nn.", "modegan.")) for h in homes) else object

@@ -1,7 +1,7 @@
 """Fuses pairs under `torch.compile`.
 
 Dynamo cannot see all writes to a tensor, so it traces a pair both fused and unfused. AOTAutograd,
-which does see them, runs `_choose`, and then drops the other version as dead code.
+which does see them, runs `choose`, and then drops the other version as dead code.
 """
 
 from typing import Any
@@ -28,10 +28,10 @@ def call(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         if origin.source is x:
             return fused
         # The inner choice keeps the unfused version out of the backward pass.
-        return _choose(x, fused, func(_choose(x, x.detach(), x), *args, **kwargs))
+        return choose(x, fused, func(choose(x, x.detach(), x), *args, **kwargs))
     if found is None:
         return func(x, *args, **kwargs)
-    y = _mark(func(x, *args, **kwargs), None if func in FIRST else x)
+    y = mark(func(x, *args, **kwargs), None if func in FIRST else x)
     y.modegan_origin = tuple(found)  # A plain tuple, as the model may return y.
     return y
 
@@ -49,23 +49,23 @@ def recall(func: Any, x: Tensor) -> Origin:
     return origin if origin.serves(func) else Origin(x)
 
 
-def _writes(x: Any) -> int:
-    """Unlike the version counter, this also counts writes through `.data`."""
-    return torch._functionalize_mutation_counter(x.elem)
+def _state(x: Any) -> tuple[int, bool]:
+    """Unlike the version counter, this one also counts writes through `.data`."""
+    return torch._functionalize_mutation_counter(x.elem), x.requires_grad
 
 
 def _intact(x: Any) -> bool:
-    return hasattr(x, "modegan_writes") and x.modegan_writes == _writes(x)
+    return hasattr(x, "modegan_state") and x.modegan_state == _state(x)
 
 
-def _mark(x: Any, parent: Any) -> Any:
+def mark(x: Any, parent: Any) -> Any:
     # Only AOTAutograd's tensors have `elem`. A mark does not outlive its graph.
     if hasattr(x, "elem") and (parent is None or _intact(parent)):
-        x.modegan_writes, x.modegan_parent = _writes(x), parent
+        x.modegan_state, x.modegan_parent = _state(x), parent
     return x
 
 
-def _choose(x: Tensor, fused: Tensor, unfused: Tensor) -> Tensor:
+def choose(x: Tensor, fused: Tensor, unfused: Tensor) -> Tensor:
     return _Switch.apply(fused, unfused, lambda: _hooked(x)) if _intact(x) else unfused
 
 
@@ -84,8 +84,3 @@ class _Switch(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         return (None, grad, None) if ctx.hooked() else (grad, None, None)
-
-
-def register() -> None:
-    """This imports the compiler, which `import modegan` should not wait for."""
-    torch.compiler.allow_in_graph([_mark, _choose])

@@ -44,7 +44,7 @@ def call(records: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         callers.note(record.names, "skipped", str(skip))
         found = None
     if isinstance(found, Pair):
-        callers.note(record.names, "fused", found.detail)
+        callers.note(record.names, "fused", record.origin.describe())
         return _fused(record, found, x)
     if found is None:
         return func(record.origin.compute() if deferred else x, *args, **kwargs)

@@ -58,6 +58,8 @@ def _pads(module: nn.Module) -> bool:
 class FusedPixelNorm(PixelNorm):
     """Shows its call to the mode, which by itself sees only PyTorch's functions."""
 
+    takes_record_of = "activation"
+
     def forward(self, x: Tensor) -> Tensor:
         if mode := current():
             return mode.__torch_function__(pixel_norm, (), (x, self.eps, self.negative_slope))
@@ -67,9 +69,12 @@ class FusedPixelNorm(PixelNorm):
 class FusedEqualizedConv2d(EqualizedConv2d):
     """Hands an upsampled input to `F.conv2d` as it is, where the mode recognises it."""
 
+    takes_record_of = "upsampling"
+
     def forward(self, input: Tensor) -> Tensor:
         if not ((mode := current()) and mode.is_upsampled(input)):
             return super().forward(input)
+        # The layer puts its scale on the input or on the weight. An input of 1 catches either.
         scale, weight, bias = self._scaled(next(self.parameters()).new_ones(()))
         return self._conv_forward(input, weight * scale, bias)
 

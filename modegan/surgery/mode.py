@@ -1,5 +1,6 @@
 """The torch function mode that is active while a fused model runs, and the hooks that open it."""
 
+from functools import cache
 from typing import Any
 
 import torch
@@ -39,7 +40,8 @@ class Fusion(TorchFunctionMode):
     """
 
     def __init__(self, owner: "Hooks", records: WeakIdKeyDictionary | None) -> None:
-        self.owner, self.records, self.checkpoint = owner, records, _checkpoint()
+        self.owner, self.records = owner, records
+        self.checkpoint = None if records is None else _checkpoint()
 
     def is_active(self) -> bool:
         if torch.compiler.is_dynamo_compiling():
@@ -80,11 +82,21 @@ def current() -> Fusion | None:
     return mode if isinstance(mode, Fusion) and mode.is_active() else None
 
 
+@cache
+def _prepare_compiler() -> None:
+    """This imports Dynamo, which `import modegan` should not wait for."""
+    torch.compiler.allow_in_graph([compiled.mark, compiled.choose])
+    # Dynamo inlines the mode. It must not also compile it for each call at a graph break.
+    frames: Any = torch._dynamo.eval_frame
+    skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
+    frames.set_code_exec_strategy(Fusion.__torch_function__.__code__, skip)
+
+
 class Hooks:
     """All that `fuse` adds to a module. Pickles name this class and its methods."""
 
     def __init__(self, module: nn.Module, block: bool) -> None:
-        compiled.register()
+        _prepare_compiler()
         self.plain_convs = self.pixel_norms = False
         # Dynamo can only leave a mode open if it existed before tracing began.
         self.traced = Fusion(self, None)
@@ -98,7 +110,7 @@ class Hooks:
             self.handles = [module.register_forward_hook(self.show_padding, prepend=True)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        compiled.register()
+        _prepare_compiler()
         vars(self).update(state)
 
     def enter(self, module: nn.Module, args: Any) -> None:

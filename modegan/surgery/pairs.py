@@ -34,6 +34,12 @@ class Origin(NamedTuple):
         """Whether func can continue the pair that began with this tensor."""
         return func is pixel_norm if self.scale == 1 else func in (F.pad, F.conv2d)
 
+    def describe(self) -> str:
+        if self.negative_slope is not None:
+            return f"PixelNorm with negative_slope={self.negative_slope}"
+        padding = "" if self.padding_mode == "constant" else f", {self.padding_mode} padding"
+        return f"{self.mode} x{self.scale}{padding}" if self.scale > 1 else "plain convolution"
+
     def compute(self) -> Tensor:
         if self.negative_slope is not None:
             return F.leaky_relu(self.source, self.negative_slope)
@@ -47,7 +53,6 @@ class Pair(NamedTuple):
     fused: Callable[..., Tensor]
     second: Callable[..., Tensor]
     parameters: tuple[Tensor, ...]
-    detail: str
 
 
 def _per_axis(value: Any) -> tuple[Any, ...]:
@@ -114,18 +119,15 @@ def _conv2d(
     missing = (same[1] - columns,) * 2 + (same[0] - rows,) * 2
     if origin.sides != missing or height % 2 == 0 or width % 2 == 0:
         raise Skip("the convolution changes the size, or has a kernel of even size")
-    padding_mode = origin.padding_mode.replace("constant", "zeros")
     fused = partial(
         resize_conv2d,
         scale_factor=origin.scale,
         mode=origin.mode,
         align_corners=origin.align_corners,
-        padding_mode=padding_mode,
+        padding_mode=origin.padding_mode.replace("constant", "zeros"),
     )
-    detail = f"{origin.mode} x{origin.scale}" if origin.scale > 1 else "plain convolution"
-    detail += "" if padding_mode == "zeros" else f", {padding_mode} padding"
     parameters = (weight,) if bias is None else (weight, bias)
-    return Pair(fused, partial(F.conv2d, padding=padding), parameters, detail)
+    return Pair(fused, partial(F.conv2d, padding=padding), parameters)
 
 
 def _wins(x: Tensor, weight: Tensor) -> bool:
@@ -146,16 +148,13 @@ def _wins(x: Tensor, weight: Tensor) -> bool:
     )
 
 
-def _pixel_norm(origin: Origin, eps: float, negative_slope: float | None) -> Pair | None:
-    if origin.negative_slope is None and negative_slope is None:
-        raise Skip("it reads no LeakyReLU, or one that ran in place or without gradients")
-    if origin.negative_slope is None:
-        return None
+def _pixel_norm(origin: Origin, eps: float, negative_slope: float | None) -> Pair:
     if negative_slope is not None:
-        raise Skip(f"the PixelNorm already has negative_slope={negative_slope}")
-    fused = partial(pixel_norm, eps=eps, negative_slope=origin.negative_slope)
-    detail = f"PixelNorm with negative_slope={origin.negative_slope}"
-    return Pair(fused, partial(pixel_norm, eps=eps), (), detail)
+        raise Skip("the PixelNorm already has a negative_slope")
+    if origin.negative_slope is None:
+        raise Skip("it reads no LeakyReLU, or one that ran in place or without gradients")
+    second = partial(pixel_norm, eps=eps)
+    return Pair(partial(second, negative_slope=origin.negative_slope), second, ())
 
 
 FIRST: dict[Any, Any] = {F.interpolate: _interpolate, F.leaky_relu: _leaky_relu}

@@ -1,6 +1,7 @@
 """What surgery did, layer by layer."""
 
 from dataclasses import dataclass
+from typing import Any
 
 
 class Skip(Exception):
@@ -25,6 +26,11 @@ class Report:
     def __init__(self, when_empty: str) -> None:
         self._entries: dict[tuple[str, ...], Entry] = {}
         self._when_empty = when_empty
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if "entries" in state:  # Version 0.2.0 pickled it.
+            state = {"_entries": {e.layers: e for e in state["entries"]}, "_when_empty": ""}
+        vars(self).update(state)
 
     def add(self, entry: Entry) -> None:
         """Keeps the latest entry for each sequence of layers."""

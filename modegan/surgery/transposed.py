@@ -172,7 +172,8 @@ def _move_weights(old: nn.Module, new: nn.Module) -> Iterator[nn.Parameter]:
 
 def _reset_optimizers(parameters: list[nn.Parameter]) -> None:
     """Drops state of the old shapes, which a fused optimiser would overrun without any check."""
-    # A Parameter does not know its optimisers.
+    # A Parameter does not know its optimisers, and a step hook would come too late for one whose
+    # state is saved first.
     for candidate in gc.get_objects() if parameters else ():
         if issubclass(type(candidate), torch.optim.Optimizer):
             for parameter in parameters:

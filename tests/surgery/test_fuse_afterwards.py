@@ -119,7 +119,8 @@ u, v, w, z = {UP}, {UP}, {UP}, {UP}
 u.data.mul_(2)
 y = self.a(u) + self.a(v) + self.a(w)
 v.register_hook(lambda grad: 2 * grad)
-torch._dynamo.graph_break()
+h = x + 1
+h.data = h.data * 2  # Dynamo breaks the graph here.
 z.data.mul_(2)
 return y + self.b(z) + self.b({UP})"""
     _, twin = checked_fuse(model := define(body), order=1)
@@ -270,4 +271,4 @@ def test_a_model_that_version_0_2_pickled_still_opens():
     model, stored = torch.load(path, weights_only=False)
     for m in model, saved_and_loaded(model):
         torch.testing.assert_close(results(m), stored)
-        assert not calls(m)["convolution"]
+        assert not calls(m)["convolution"] and len(m.report.changed) == 9

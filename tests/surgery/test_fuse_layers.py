@@ -1,6 +1,7 @@
 """Which layers `fuse` joins, tried in Sequentials."""
 
 import copy
+import types
 
 import pytest
 import torch
@@ -58,6 +59,15 @@ def hooked(module, kind="forward_hook", hook=lambda module, x, y: y + 1):
     return module
 
 
+def collecting(*layers):
+    def forward(self, x):
+        return self[1](u := self[0](x)) + u
+
+    block = nn.Sequential(*layers)
+    block.forward = types.MethodType(forward, block)
+    return block
+
+
 def rebound(module):
     module.forward = torch.sin
     return module
@@ -103,6 +113,7 @@ def test_neighbours_never_form_the_tensor_in_between(layers):
         lambda: [up(), hooked(nn.Sequential(conv()))],
         lambda: [up(), Doubled(2, 2, 3, padding=1)],
         lambda: [Backwards(conv(), up())],
+        lambda: [collecting(up(), conv())],
     ],
 )
 def test_other_pairs_in_sequentials(layers):
