@@ -177,4 +177,8 @@ def _reset_optimizers(parameters: list[nn.Parameter]) -> None:
     for candidate in gc.get_objects() if parameters else ():
         if issubclass(type(candidate), torch.optim.Optimizer):
             for parameter in parameters:
-                vars(candidate).get("state", {}).pop(parameter, None)
+                old = vars(candidate).get("state", {}).pop(parameter, None)
+                # In torch 2.11, Adagrad makes its state only in its constructor.
+                if old and isinstance(candidate, torch.optim.Adagrad):
+                    fresh = torch.optim.Adagrad([parameter], **candidate.defaults)
+                    candidate.state[parameter] = fresh.state[parameter]
