@@ -86,8 +86,11 @@ def check_training(repo, case, loss, steps, out, monkeypatch):
     spy(modegan.MMMLoss), spy(modegan.ModeSeekingLoss)
     before, cuda = files(repo), torch.Tensor.cuda
     arguments = ["--repo", repo, "--out", out, "--steps", steps, "--loss", loss, "--weight", 0.25]
-    generator = generator_of(example.main([*map(str, arguments), *options]))
-    assert any(isinstance(layer, modegan.ResizeConv2d) for layer in generator.modules())
+    generator = generator_of(variables := example.main([*map(str, arguments), *options]))
+    if example is attngan:
+        assert any(entry.detail == "nearest x2" for entry in variables["fusion"].changed)
+    else:
+        assert any(isinstance(layer, modegan.ResizeConv2d) for layer in generator.modules())
     assert all(p.isfinite().all() for p in generator.parameters()) and any(out.rglob("*.pth"))
     assert files(repo) == before and torch.Tensor.cuda is cuda and "model" not in sys.modules
     if loss != "none":
@@ -129,7 +132,6 @@ def test_fused_attngan_matches_the_original_and_draws_its_pictures(name, tmp_pat
     original = v["netG"].double()
     fused = copy.deepcopy(original)
     report = modegan.fuse(fused)
-    assert len(report.changed) == 6 and not report.skipped
     fused.load_state_dict(original.state_dict())
     inputs = [x[:2].double() if x.is_floating_point() else x[:2] for x in inputs]
     results = []
@@ -139,6 +141,7 @@ def test_fused_attngan_matches_the_original_and_draws_its_pictures(name, tmp_pat
         loss = sum(x.square().mean() for x in images)
         results.append([images, torch.autograd.grad(loss, list(model.parameters()))])
     torch.testing.assert_close(*results, rtol=1e-9, atol=1e-9)
+    assert len(report.changed) == 6 and not report.skipped
 
 
 @pytest.mark.parametrize(

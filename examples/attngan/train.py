@@ -12,7 +12,7 @@ from attngan import birds, shims
 from common import training, upstream
 from common.upstream import Lines, Variables
 
-FUSE = "print(modegan.fuse(netG))"
+FUSE = "fusion = modegan.fuse(netG)"
 DRAWS = """
 zs = [noise, torch.randn_like(noise)]
 (fake_imgs, _, mu, logvar), (others, *_) = modegan.take_draws(lambda z: netG(z, sent_emb, words_embs, mask), zs)
@@ -72,6 +72,8 @@ def main(argv: list[str] | None = None) -> Variables:
     arguments += ["--manualSeed", args.seed, "--gpu", -1 if gpu is None else gpu]
     with upstream.cuda_calls_on(args.device):
         variables = upstream.run(script, [*arguments, *options], additions, shims.modernize)
+    if args.fuse:
+        print(variables["fusion"])
     trainer = variables["self"]
     trainer.save_model(*map(variables.get, ("netG", "avg_param_G", "netsD", "epoch")))
     print(f"Generator loss {variables['errG_total']:.3f}. The weights are in {trainer.model_dir}")

@@ -13,7 +13,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modegan.ops.dispatch import pull_back
+from modegan.ops.autograd import vjp
 from modegan.surgery import callers
 from modegan.surgery.pairs import FIRST, RULES, Origin, Pair
 from modegan.surgery.report import Skip
@@ -135,5 +135,5 @@ class _Detour(torch.autograd.Function):
         source, *parameters = ctx.saved_tensors
         if grad is None or (x := ctx.recompute(source)) is None:
             return grad, *[None] * (4 + len(parameters))
-        of_x, *others = pull_back(ctx.second, grad, *(t.to(grad.dtype) for t in (x, *parameters)))
+        of_x, *others = vjp(ctx.second, grad, *(t.to(grad.dtype) for t in (x, *parameters)))
         return None, None, None, of_x, None, *others

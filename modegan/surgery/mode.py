@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode
 from torch.utils.weak import WeakIdKeyDictionary
 
-from modegan.ops.dispatch import is_exporting
+from modegan.ops.tracing import is_exporting
 from modegan.surgery import compiled, eager
 from modegan.surgery.callers import PADDINGS
 from modegan.surgery.pairs import RULES

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from modegan.losses.parts.batch import Batch
 from modegan.losses.parts.minor_modes import freedom
+from modegan.ops.tracing import are_plain
 
 _RANGES = (0, 1), (-1, 1), (0, 255)
 _LEAST_PIXELS = 64  # Smaller samples are no images, and follow no convention.
@@ -17,7 +18,7 @@ _on_their_way: deque[tuple[torch.Event, Tensor]] = deque(maxlen=8)
 def check(fake: Batch, real: Batch | None, paired: bool, first_call: bool) -> None:
     """Looks at the first batch. A GPU's findings are read at a later call, so no host waits."""
     x = fake.scales[-1].detach()
-    if torch.compiler.is_compiling() or x.is_meta or _is_wrapped(x):
+    if torch.compiler.is_compiling() or x.is_meta or not are_plain([x]):
         return
     if x.is_cuda and torch.cuda.is_current_stream_capturing():
         return
@@ -34,11 +35,6 @@ def check(fake: Batch, real: Batch | None, paired: bool, first_call: bool) -> No
         _on_their_way.append((torch.cuda.current_stream(x.device).record_event(), copy))
     else:
         _warn(*torch.stack(facts).tolist())
-
-
-def _is_wrapped(x: Tensor) -> bool:
-    """Under torch.func, values cannot be read."""
-    return torch.func.debug_unwrap(x) is not x
 
 
 def _warn(free: float, *ends: float) -> None:
