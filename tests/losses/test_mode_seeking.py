@@ -72,3 +72,8 @@ def test_mode_seeking_below_the_knee(path):
     inputs = x.requires_grad_(), z.requires_grad_()
     assert torch.autograd.gradcheck(lambda x: ModeSeekingLoss()(list(x), list(z.detach())), x)
     assert torch.autograd.gradcheck(lambda x, z: ModeSeekingLoss()(list(x), list(z)), inputs)
+
+
+def test_one_tensor_of_latents_for_every_draw_is_reported():
+    with pytest.warns(UserWarning, match="same tensor of latents"):
+        assert ModeSeekingLoss()(list(torch.randn(2, 4, 6)), [torch.randn(4, 3)] * 2) == 0

@@ -23,10 +23,10 @@ def with_gradient(value: Tensor, of: Tensor) -> Tensor:
     return value + (of - of.detach())
 
 
-def hinge(gap: Tensor, margin: Tensor | float, ramp: float = 0.1) -> Tensor:
-    """Zero up to `margin`. Its slope then rises to 1 over a length of `ramp`."""
+def hinge(gap: Tensor, margin: Tensor | float) -> Tensor:
+    """Zero up to `margin`. Its slope then rises to 1 over a length of 0.1."""
     excess = (gap - margin).relu()
-    return F.smooth_l1_loss(excess, torch.zeros_like(excess), reduction="none", beta=ramp)
+    return F.smooth_l1_loss(excess, torch.zeros_like(excess), reduction="none", beta=0.1)
 
 
 def beyond_chance(

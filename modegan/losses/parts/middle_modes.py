@@ -92,7 +92,9 @@ def bins(
     radius = real_costs.mean() + floor  # A bin's, squared.
     squares = (x - centres[torch.stack([own, sent])]).square().sum(2)
     to_own, to_sent = (squares + radius).sqrt().mean(1)
-    starved = with_gradient(missing, (to_sent - to_own) / to_sent.detach())
+    # Where bins overlap, as in photos, a small shortfall is no lost mode, and counts for less.
+    gate = (missing / (0.02 + radius / (scale + radius))).clamp_max(1)
+    starved = gate * with_gradient(missing, (to_sent - to_own) / to_sent.detach())
     # Within reach of a bin nothing is pulled, so that a cluster keeps its own spread.
     ours, theirs = (d.clamp_min(_REACH**2 * radius).sqrt().mean() for d in (squares[0], real_costs))
     gap = (ours / theirs).log()
@@ -102,7 +104,7 @@ def bins(
     centres, survives = _k_means(recall, centres, y, real_bins, real_costs + floor, apart)
     recall.keep("centres", centres * units)
     recall.keep("counts", counts * survives), recall.keep("prices", prices * survives)
-    return ready * hinge(starved, 0, ramp=0.02), ready * hinge(strays, 0.05)
+    return ready * starved, ready * hinge(strays, 0.05)
 
 
 def _k_means(
