@@ -3,17 +3,22 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from modegan.metrics.bins import NDB, ndb
-from modegan.metrics.confidence import inception_score
-from modegan.metrics.frechet import fid
-from modegan.metrics.kernel import Estimate, kid
-from modegan.metrics.neighbours import PRDC, prdc
-from modegan.metrics.samples import TooFewSamples, per_class
-from modegan.metrics.spread import diversity
+from modegan.metrics.checks import TooFewSamples
+from modegan.metrics.classes import per_class
+from modegan.metrics.files import atomic_write
+from modegan.metrics.scores.diversity import diversity
+from modegan.metrics.scores.fid import fid
+from modegan.metrics.scores.inception_score import inception_score
+from modegan.metrics.scores.input_diversity import input_diversity
+from modegan.metrics.scores.kid import Estimate, kid
+from modegan.metrics.scores.ndb import NDB, ndb
+from modegan.metrics.scores.prdc import PRDC, prdc
+from modegan.metrics.scores.vendi import vendi
 
 if TYPE_CHECKING:
     from modegan.metrics.evaluator import Evaluator
-    from modegan.metrics.sources import find_images, read_image
+    from modegan.metrics.inputs.folders import find_images
+    from modegan.metrics.inputs.image_files import read_image
 
 __all__ = [
     "NDB",
@@ -21,17 +26,24 @@ __all__ = [
     "Estimate",
     "Evaluator",
     "TooFewSamples",
+    "atomic_write",
     "diversity",
     "fid",
     "find_images",
     "inception_score",
+    "input_diversity",
     "kid",
     "ndb",
     "per_class",
     "prdc",
     "read_image",
+    "vendi",
 ]
-_NEED_EXTRA = {"Evaluator": "evaluator", "find_images": "sources", "read_image": "sources"}
+_NEED_EXTRA = {
+    "Evaluator": "evaluator",
+    "find_images": "inputs.folders",
+    "read_image": "inputs.image_files",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,26 +1,28 @@
-"""Every score of a real and a generated side: overall and per class, each beside its floor."""
+"""Every score of a real and a generated set: overall and per class, each beside its floor."""
 
 import math
 import re
+import statistics
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from modegan.metrics import samples
-from modegan.metrics.bins import NDB, check_bins, default_bins, ndb
-from modegan.metrics.confidence import inception_score
-from modegan.metrics.frechet import fid
-from modegan.metrics.kernel import kid
-from modegan.metrics.neighbours import PRDC, prdc
-from modegan.metrics.sides import Side
-from modegan.metrics.spread import diversity
+from modegan import metrics
+from modegan.metrics.checks import TooFewSamples, as_samples, check_count
+from modegan.metrics.classes import stratified
+from modegan.metrics.diagnosis import Diagnosis
+from modegan.metrics.faults import Finding
+from modegan.metrics.feature_set import FeatureSet, Pair
+from modegan.metrics.ordering import keys, shuffled
+from modegan.metrics.scores.fid import Gaussian, fit_gaussian, frechet_distance
+from modegan.metrics.scores.ndb import check_bins, default_bins
+from modegan.metrics.scores.prdc import COPY
 
-METRICS = ("fid", "kid", "is", "prdc", "ndb", "diversity")
-Progress = Callable[[list[Any]], Iterable[Any]]
+ONE_SET = ("is", "vendi", "input_diversity")  # These need no real images.
+METRICS = ("fid", "kid", "prdc", "ndb", "diversity", *ONE_SET, "diagnosis")
 
 
 @dataclass(frozen=True)
@@ -35,8 +37,8 @@ class Settings:
     def __post_init__(self) -> None:
         if not self.metrics or set(self.metrics) - set(METRICS):
             raise ValueError(f"metrics must be some of {METRICS}, got {self.metrics}")
-        samples.check_count("k", self.k)
-        samples.check_count("seed", self.seed, 0)
+        check_count("k", self.k)
+        check_count("seed", self.seed, 0)
         if self.bins is not None:
             check_bins(self.bins)
 
@@ -47,100 +49,142 @@ class Scores:
 
     values: dict[str, float] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
-    balls: PRDC | None = None
-    modes: NDB | None = None
+    balls: metrics.PRDC | None = None
+    modes: metrics.NDB | None = None
 
 
+@dataclass
 class Comparison:
-    """`summary` is the Evaluator's result. `overall` also has the details for the report."""
+    """`summary` is the Evaluator's result. `stored` stands for the real set in overall FID."""
 
-    def __init__(
-        self,
-        real: Side,
-        fake: Side,
-        settings: Settings,
-        head: Tensor | None,
-        device: torch.device,
-        progress: Progress,
-    ) -> None:
-        self.real, self.fake, self.settings = real, fake, settings
-        self._x, self._y = real.features.to(device), fake.features.to(device)
-        self._head = None if head is None else head.to(device)
-        self._has_classes = bool((set(real.labels) & set(fake.labels)) - {None})
-        self.real_members, self.fake_members = (samples.members(s.labels) for s in (real, fake))
-        self._stands_in = self._split()
+    pair: Pair
+    settings: Settings
+    head: Tensor | None
+    stored: Gaussian | None
+    summary: dict[str, Any] = field(default_factory=dict)
+    overall: Scores = field(default_factory=Scores)
+    findings: list[Finding] = field(default_factory=list)
 
-        names = [name for name in self.real_members | self.fake_members if name is not None]
-        classes = sorted(names, key=_natural) if self._has_classes and settings.per_class else []
-        entries = {}
-        for name in progress([None, *classes]):
-            entries[name], scores = self._entry(name)
-            if name is None:
-                self.overall = scores
-        self.summary = entries.pop(None)
-        if names and not self._has_classes:
-            self.summary["skipped"]["classes"] = "no label is on both real and generated samples"
-        for entry in entries.values():
+    def run(self, progress: Callable[[list[Any]], Iterable[Any]]) -> None:
+        pair, settings = self.pair, self.settings
+        labels = sorted(pair.classes, key=_natural) if settings.per_class else []
+        entries = {label: self._entry(label) for label in progress([None, *labels])}
+        summary = self.summary = entries.pop(None) | {"findings": None, "notes": pair.notes()}
+        if pair.unmatched:
+            summary["skipped"]["classes"] = "no class has both real and generated samples"
+        if "diagnosis" in settings.metrics:
+            try:
+                balls = self.overall.balls or metrics.prdc(pair.x, pair.y, settings.k)
+                self.findings = Diagnosis(pair, balls, settings.seed).run(labels)
+                summary["findings"] = [finding.as_dict() for finding in self.findings]
+            except TooFewSamples as error:
+                summary["skipped"]["diagnosis"] = str(error)
+        for label, entry in entries.items():
+            entry["faults"] = [f.fault for f in self.findings if f.label == label]
             entry["lost"] = _lost(entry)
-        self.summary["classes"] = dict(sorted(entries.items(), key=lambda e: -(e[1]["lost"] or 0)))
+        ranked = sorted(entries.items(), key=lambda e: (not e[1]["faults"], -(e[1]["lost"] or 0)))
+        summary["classes"] = dict(ranked)
 
-    def _split(self) -> np.ndarray:
-        """Marks the real samples that play the fakes in the floor: a like share of each class."""
-        count = len(self._x)
-        share = min(len(self._y) / count, 0.5)
-        order = samples.shuffled(self._x, self.settings.seed)
-        by_class = sorted(order.tolist(), key=lambda row: self.real.labels[row] or "")
-        marks = np.zeros(count, bool)
-        marks[by_class] = np.diff(np.floor(np.arange(count + 1) * share + 1e-9)) > 0
-        return marks
-
-    def _entry(self, name: str | None) -> tuple[dict[str, Any], Scores]:
+    def _entry(self, label: str | None) -> dict[str, Any]:
         """The result for one class, or with None for everything."""
-        real, fake = (
-            np.arange(len(side.labels)) if name is None else np.array(places.get(name, []), int)
-            for side, places in [(self.real, self.real_members), (self.fake, self.fake_members)]
-        )
-        reference, stand_ins = real[~self._stands_in[real]], real[self._stands_in[real]]
-        # The floor has the same number of bins, or its NDB would be out of another total.
-        bins = default_bins(len(real)) if name or not self.settings.bins else self.settings.bins
-        labelled = name is None and self._has_classes
+        real, fake = self.pair.select(label)
+        n, m, whole = len(real), len(fake), label is None
+        bins = (whole and self.settings.bins) or default_bins(n)
+        names = [name for name in self.settings.metrics if name != "diagnosis"]
+        stored = self.stored if whole else None
+        scores = self._score(names, real, fake, bins, stored)
+        counts = {"real": n, "fake": m, "bins": bins}
+        floor = {}
+        if self.settings.floor and n and m:
+            names = [name for name in names if name not in scores.skipped]
+            floor = self._floor([x for x in names if x != "fid" or not stored], real, fake, bins)
+            if scores.balls:
+                floor["copied"] = float((scores.balls.real_depths < COPY).double().mean())
+            counts |= {"floor_real": n, "floor_fake": m}
+        if whole:
+            self.overall = scores
+        return {
+            "scores": scores.values,
+            "floor": floor,
+            "skipped": scores.skipped,
+            "counts": counts,
+        }
 
-        def take(side: Side, x: Tensor, rows: np.ndarray) -> tuple[Tensor, Any]:
-            labels = [repr(side.labels[row]) for row in rows] if labelled else None
-            return x if len(rows) == len(x) else x[torch.from_numpy(rows)], labels
+    def _floor(
+        self, names: list[str], real: FeatureSet, fake: FeatureSet, bins: int
+    ) -> dict[str, float]:
+        """What a perfect generator would score at these counts.
 
-        scores = self._score(take(self.real, self._x, real), take(self.fake, self._y, fake), bins)
-        entry: dict[str, Any] = {"scores": scores.values, "floor": {}, "skipped": scores.skipped}
-        entry["counts"] = {"real": len(real), "fake": len(fake), "bins": bins}
-        if self.settings.floor:
-            halves = (take(self.real, self._x, rows) for rows in (reference, stand_ins))
-            entry["floor"] = self._score(next(halves), next(halves), bins).values
-            entry["counts"] |= {"floor_real": len(reference), "floor_fake": len(stand_ins)}
-        return entry, scores
+        FID and the neighbour scores depend on both counts, and real samples alone cannot fill both
+        sets. So the two are pooled and dealt out again, as in a permutation test. Scores of one set
+        would be those of a mixture, so they are taken on the real samples instead.
+        """
+        n, m, random = len(real), len(fake), np.random.RandomState(self.settings.seed)
+        order = np.concatenate([keys(real.features), keys(fake.features)]).argsort()
+        labels = real.labels + fake.labels if self.pair.classes else [None] * (n + m)
 
-    def _score(self, real: tuple[Tensor, Any], fake: tuple[Tensor, Any], bins: int) -> Scores:
-        (x, x_labels), (y, y_labels) = real, fake
-        scores, seed = Scores(), self.settings.seed
+        def dealt(names: list[str]) -> dict[str, float]:
+            marks = stratified(labels, order[random.permutation(n + m)], m)
+            sets = (real.joined(chosen[:n], fake, chosen[n:]) for chosen in (~marks, marks))
+            return self._score(names, next(sets), next(sets), bins).values
+
+        floor = dealt([name for name in names if name not in ONE_SET])
+        if "fid" in floor:  # It varies most in small sets, where repeats are cheap.
+            repeats = [dealt(["fid"])["fid"] for _ in range(min(4000 // (n + m), 7))]
+            floor["fid"] = statistics.fmean([floor["fid"], *repeats])
+
+        def of_part(side: FeatureSet, names: list[str]) -> dict[str, float]:
+            order = shuffled(side.features, self.settings.seed).tolist()
+            part = side.select(stratified(side.labels, order, min(n, m)).nonzero()[0])
+            return self._score(names, part, part, bins).values
+
+        floor |= of_part(real, [name for name in names if name in ONE_SET])
+        if m > n:  # These grow with the count, so the real ones are scaled as the fakes' grow.
+            growing: list[str] = [name for name in ("is", "vendi") if name in floor]
+            whole, part = self._score(growing, fake, fake, bins).values, of_part(fake, growing)
+            floor |= {name: floor[name] * whole[name] / part[name] for name in growing}
+        if self.pair.conditional and not self.pair.classes:  # No real set varies within an input.
+            floor = {name: x for name, x in floor.items() if not name.endswith("diversity")}
+        return floor
+
+    def _score(
+        self,
+        names: list[str],
+        real: FeatureSet,
+        fake: FeatureSet,
+        bins: int,
+        stored: Gaussian | None = None,
+    ) -> Scores:
+        x, y, scores, seed = real.features, fake.features, Scores(), self.settings.seed
         values = scores.values
-        for name in self.settings.metrics:
+        for name in names:
             try:
                 if name == "fid":
-                    values["fid"] = fid(x, y)
+                    of_real = stored or fit_gaussian(as_samples("real", x, 2))
+                    values[name] = frechet_distance(of_real, fit_gaussian(as_samples("fake", y, 2)))
                 elif name == "kid":
-                    values["kid"], values["kid_std"] = kid(x, y, seed=seed)
-                elif name == "is" and self._head is not None:
-                    values["is"], values["is_std"] = inception_score(y @ self._head.T, seed=seed)
+                    values[name], std = metrics.kid(x, y, seed=seed)
+                    values |= {} if math.isnan(std) else {"kid_std": std}
                 elif name == "prdc":
-                    scores.balls = prdc(x, y, self.settings.k)
-                    values |= {k: v for k, v in vars(scores.balls).items() if k != "depths"}
+                    scores.balls = metrics.prdc(x, y, self.settings.k)
+                    values |= {k: v for k, v in vars(scores.balls).items() if "depths" not in k}
                 elif name == "ndb":
-                    scores.modes = ndb(x, y, bins, seed=seed)
+                    scores.modes = metrics.ndb(x, y, bins, seed=seed)
                     values |= {"ndb": scores.modes.ndb, "jsd": scores.modes.jsd}
                 elif name == "diversity":
-                    values["diversity"] = diversity(x, y, x_labels, y_labels)
+                    values[name] = self.pair.diversity(real, fake)
+                elif name == "vendi":
+                    values[name] = metrics.vendi(y)
+                elif name == "input_diversity" and self.pair.conditional:
+                    values[name] = metrics.input_diversity(y, list(map(repr, fake.labels)))
+                elif name == "input_diversity":
+                    scores.skipped[name] = "no label marks several outputs of one input"
+                elif self.head is not None:
+                    logits = y @ self.head.T.to(y)
+                    values["is"], values["is_std"] = metrics.inception_score(logits, seed=seed)
                 else:
                     scores.skipped[name] = "these features come with no classifier"
-            except samples.TooFewSamples as error:
+            except TooFewSamples as error:
                 scores.skipped[name] = str(error)
         return scores
 
@@ -148,11 +192,13 @@ class Comparison:
 def _lost(entry: dict[str, Any]) -> float | None:
     """The share of a class's diversity that is gone: by spread or by coverage, the greater."""
     scores, floor = entry["scores"], entry["floor"]
-    kept = [scores["diversity"]] if "diversity" in scores else []
-    if floor.get("coverage"):
-        kept.append(scores["coverage"] / floor["coverage"] if "coverage" in scores else 0.0)
     if not entry["counts"]["fake"]:
         return 1.0
+    if {"wrong_class", "poor_quality", "too_much_spread"} & set(entry["faults"]):
+        return None  # Coverage then falls for another reason.
+    kept = [scores["diversity"]] if "diversity" in scores else []
+    if floor.get("coverage"):
+        kept.append(scores["coverage"] / floor["coverage"])
     return max(0.0, 1 - min(kept)) if kept else None
 
 

@@ -1,8 +1,11 @@
 """Scores streams of images."""
 
 import json
+import math
+import os
 import threading
 import unicodedata
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -14,19 +17,23 @@ from torch import Tensor
 from torchmetrics import Metric
 from tqdm import tqdm
 
-from modegan.metrics import extractors, report, samples, sides
-from modegan.metrics.comparison import METRICS, Comparison, Settings
-from modegan.metrics.extractors import GIVEN, Path
-from modegan.metrics.images import Album, as_bytes
-from modegan.metrics.samples import Array, metric
-from modegan.metrics.sides import Origin, Side
+from modegan.metrics import extractors, report, statistics_file
+from modegan.metrics.checks import Array, as_labels, as_samples, as_tensor, check_count
+from modegan.metrics.comparison import METRICS, ONE_SET, Comparison, Settings
+from modegan.metrics.feature_set import FeatureSet, Pair
+from modegan.metrics.files import Path
+from modegan.metrics.image_log import ImageLog
+from modegan.metrics.images import as_batch, check_range
+from modegan.metrics.numerics import metric
+from modegan.metrics.ordering import keys
+from modegan.metrics.scores.fid import gaussian
 
 # Evaluators may share a network, whose mode an update switches. A lock of their own would not copy.
 _UPDATING = threading.RLock()
 
 
 class Evaluator(Metric):
-    """Collects features of real and generated images, and computes every metric from them.
+    """Collects features of real and generated images, scores them, and names the faults.
 
     `features` is "inception", "dinov2", "pixels", a timm name, "given" for rows that you have
     extracted, or a callable from float (N, 3, H, W) in [0, 1] to (N, features). `value_range` is
@@ -36,8 +43,8 @@ class Evaluator(Metric):
     >>> evaluator = Evaluator("pixels", value_range=(-1, 1))
     >>> evaluator.update(torch.randn(50, 3, 8, 8).tanh(), real=True)
     >>> evaluator.update(torch.zeros(50, 3, 8, 8), real=False)
-    >>> evaluator.compute()["scores"]["diversity"]
-    0.0
+    >>> evaluator.compute()["findings"][0]["fault"]
+    'ignores_noise'
     """
 
     is_differentiable = False
@@ -60,19 +67,19 @@ class Evaluator(Metric):
         sync_on_compute: bool = True,
         **kwargs: Any,
     ) -> None:
-        # torchmetrics' own gathering hangs when a rank has no samples, so `_side` does that job.
+        # torchmetrics' own gathering hangs when a rank has no samples, so `_collect` does that job.
         super().__init__(sync_on_compute=False, compute_with_cache=False, **kwargs)
         names = (metrics,) if isinstance(metrics, str) else tuple(metrics)
         self.settings = Settings(names, k, bins, seed, floor, per_class)
-        samples.check_count("pictures", pictures, 0)
-        self.value_range, self.progress = _checked_range(value_range), progress
-        self._gathers = sync_on_compute
+        check_count("pictures", pictures, 0)
+        self.value_range, self.progress = check_range(value_range), progress
+        self._gathers, self._weights = sync_on_compute, weights
         # Not a submodule: it stays out of a parent's train(), state dict, optimiser and DDP.
         self._extractor = extractors.create(features, weights)
-        self._albums = {"real": Album(pictures), "fake": Album(pictures)}
-        self._loaded: Side | None = None
-        self._image_size: tuple[int, ...] | None = None
-        for side in self._albums:
+        self._logs = {"real": ImageLog(pictures), "fake": ImageLog(pictures)}
+        self._loaded: FeatureSet | None = None
+        self._moments: statistics_file.Moments | None = None
+        for side in self._logs:
             self.add_state(f"{side}_features", [], "cat")
             self.add_state(f"{side}_labels", [], "cat")  # As bytes: a line of JSON for each.
 
@@ -91,35 +98,59 @@ class Evaluator(Metric):
         if real and self._loaded is not None:
             raise ValueError("the real statistics were loaded from a file, and take no more images")
         side = "real" if real else "fake"
-        value_range = _checked_range(value_range or self.value_range)
+        value_range = check_range(value_range or self.value_range)
         with _UPDATING:
-            self._add(side, *self._rows(side, images, value_range), labels)
-
-    def _add(
-        self, side: str, rows: Tensor, batch: Tensor | list[Tensor] | None, labels: Any
-    ) -> None:
-        names = [None] * len(rows) if labels is None else _names(labels, len(rows))
-        if not len(rows):
-            return
-        known = [*self._state("real")[0][:1], *self._state("fake")[0][:1]]
-        for other in known if self._loaded is None else [self._loaded.features]:
-            if other.shape[1] != rows.shape[1]:
-                widths = f"{rows.shape[1]} features, but earlier ones gave {other.shape[1]}"
-                raise ValueError(f"these {side} images give {widths}")
-        if batch is not None:
-            self._albums[side].add(samples.keys(rows), batch)
-            self._image_size = tuple(batch[0].shape)
-        text = "".join(f"{json.dumps(name)}\n" for name in names)
-        features, lines = self._state(side)
-        features.append(rows)
-        lines.append(torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
+            rows, batch = self._extract(side, images, value_range)
+            names = [None] * len(rows) if labels is None else _names(labels, len(rows))
+            if not len(rows):
+                return
+            self._check_width(f"these {side} images give", rows.shape[1])
+            if batch is not None:
+                self._logs[side].add(keys(rows), batch)
+                self._logs[side].watch_range(images, value_range)
+            text = "".join(f"{json.dumps(name)}\n" for name in names)
+            features, lines = self._state(side)
+            features.append(rows)
+            lines.append(torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8))
 
     def forward(self, *args: Any, **kwargs: Any) -> None:
         """The same as `update`. One batch has no meaningful score."""
         self.update(*args, **kwargs)
 
+    def extract(self, images: Array | Sequence[Array]) -> Tensor:
+        """Returns the features of images such as `update` takes, and keeps nothing."""
+        with _UPDATING:
+            return self._extract("given", images, self.value_range)[0]
+
+    def score_generator(
+        self, sample: Callable[[int], Any], count: int, *, batch_size: int = 64
+    ) -> dict[str, Any]:
+        """Puts `count` new fakes in place of the earlier ones, and returns as `compute` does.
+
+        `sample(n)` returns n images, or a tuple (images, labels). Ranks share the count.
+        """
+        check_count("count", count)
+        check_count("batch_size", batch_size)
+        self._collect("real", False)  # Without them, this fails before the long part.
+        if self._shared(False):
+            group = self.process_group
+            count = len(range(dist.get_rank(group), count, dist.get_world_size(group)))
+        self.reset_fake()
+        with (
+            tqdm(desc="generating", total=count, unit="image", leave=False) as bar,
+            torch.no_grad(),
+        ):
+            while count:
+                made = sample(min(batch_size, count))
+                images, labels = made if isinstance(made, tuple) else (made, None)
+                check_count("the number of images from sample()", len(images))
+                self.update(images[:count], False, None if labels is None else labels[:count])
+                bar.update(min(len(images), count))
+                count = max(count - len(images), 0)
+        return self.compute()
+
     def compute(self, *, local: bool = False) -> dict[str, Any]:
-        """Returns "scores", "floor", "counts", "skipped", "classes" and "protocol".
+        """Returns "findings", "notes", "scores", "floor", "classes" and more: see docs/scoring.md.
 
         Under torch.distributed every rank must call it, unless `local` asks for this rank's
         samples alone. The same holds for `report` and `save_real`.
@@ -130,70 +161,81 @@ class Evaluator(Metric):
         """Writes the collapse report, one self-contained HTML page. Returns as `compute` does."""
         comparison = self._compare(local)
         if self._writes(local):
-            with sides.replacing(path) as file:
-                file.write(report.render(comparison).encode(errors="replace"))
+            report.write(comparison, path)
         return comparison.summary
 
     def save_real(self, path: Path, *, pictures: bool = False, local: bool = False) -> None:
         """Stores the real features and labels. With `pictures`, thumbnails of the images too."""
-        side = self._side("real", local)
+        real = self._collect("real", local)
+        if not len(real):
+            raise ValueError(f"there are no real images to save in {path}")
         if self._writes(local):
-            sides.save(path, side if pictures else replace(side, pictures={}), self._origin(side))
+            origin = self._extractor.origin(real.image_size, self.device)
+            real = real if pictures else replace(real, pictures={})
+            statistics_file.save(path, real, origin, self._moments)
         if self._shared(local):
             dist.barrier(self.process_group)  # Any rank may go on to load the file.
 
     def load_real(self, path: Path) -> None:
-        """Takes the real side from a file. It outlasts `reset`, and ranks do not add it up."""
-        if self._state("real")[0]:
-            raise ValueError(f"loading {path} would drop the real images so far: reset() first")
-        side, stored = sides.load(path)
-        made = f"{path} was made with {stored.extractor} ({stored.resize})"
-        if (stored.extractor, stored.resize) != (self._extractor.name, self._extractor.resize):
-            raise ValueError(f"{made}, not with {self._extractor.name} ({self._extractor.resize})")
-        theirs, ours = np.array(stored.probe), np.array(self._origin(side).probe)
-        # The margin is for other hardware, and TF32.
-        if len(ours) != len(theirs) or np.linalg.norm(ours - theirs) > 0.01 * np.linalg.norm(ours):
-            raise ValueError(f"{made}, but with other weights or code: its features differ")
-        self._loaded = side
+        """Takes the real side from a file. It outlasts `reset`, and ranks do not add it up.
+
+        A file of `mu` and `sigma` gives FID alone. Real images may be added for the other scores.
+        """
+        header, extractor = statistics_file.read_header(path), self._extractor
+        moments, real = statistics_file.read_moments(path), None
+        if header is not None:
+            if self._state("real")[0]:
+                raise ValueError(f"loading {path} would drop the real images so far: reset() first")
+            real = statistics_file.read_features(path, header)
+            timms = extractors.DINOV2.get(extractor.name) == header["extractor"]
+            if timms and not self._state("fake")[0]:  # As "dinov2" was up to modegan 0.2.0.
+                change = "which is used in its place. Save the file again to get Meta's features"
+                warnings.warn(f"{path} was made with timm's DINOv2, {change}.", stacklevel=2)
+                extractor = extractors.create(header["extractor"], self._weights)
+            extractor.check_origin(path, header, real.image_size, self.device)
+        elif moments:
+            self._check_width(f"{path} has", len(moments[0]))
+        self._loaded, self._moments, self._extractor = real, moments, extractor
 
     def reset_fake(self) -> None:
         """Forgets the generated images and keeps the real ones."""
         self.fake_features: list[Tensor] = []
         self.fake_labels: list[Tensor] = []
-        self._albums["fake"] = Album(self._albums["fake"].capacity)
+        self._logs["fake"] = ImageLog(self._logs["fake"].capacity)
 
     def reset(self) -> None:
         """Forgets all that `update` was given."""
         super().reset()
-        self._albums = {side: Album(album.capacity) for side, album in self._albums.items()}
+        self._logs = {side: ImageLog(log.capacity) for side, log in self._logs.items()}
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], *_: Any) -> Any:
+        """A parent's .to() sets the device. The features stay on the CPU, in float32."""
+        return super()._apply(fn, list(self.metric_state))
 
     def _state(self, side: str) -> tuple[list[Tensor], list[Tensor]]:
         features, lines = (getattr(self, f"{side}_{part}") for part in ("features", "labels"))
         return ([features], [lines]) if isinstance(features, Tensor) else (features, lines)
 
-    def _rows(
-        self, side: str, images: Array | Sequence[Array], value_range: tuple[float, float]
+    def _extract(
+        self, side: str, images: Any, value_range: tuple[float, float]
     ) -> tuple[Tensor, Tensor | list[Tensor] | None]:
         """Returns the features, and the images as bytes."""
-        batch: Tensor | list[Tensor] | None = None
-        name = f"{side} images"
-        if self._extractor.name == GIVEN:
-            rows = samples.as_tensor(f"{side} features", images)  # type: ignore[arg-type]
-            rows = rows.to("cpu", torch.float32, copy=True)
+        if self._extractor.name == extractors.GIVEN:
+            batch = None
+            rows = as_tensor(f"{side} features", images).to("cpu", torch.float32, copy=True)
+        elif len(batch := as_batch(f"{side} images", images, value_range)):
+            device = batch[0].device if self.device.type == "cpu" else self.device
+            rows = self._extractor(batch, device)
         else:
-            if isinstance(images, (list, tuple)):
-                singles = (samples.as_tensor(name, image)[None] for image in images)
-                batch = [as_bytes(name, image, value_range)[0] for image in singles]
-            else:
-                batch = as_bytes(name, images, value_range)  # type: ignore[arg-type]
-            if not len(batch):
-                return torch.empty(0, 1), None
-            rows = self._extractor(batch, batch[0].device if self._on_cpu else self.device)
-        return samples.as_samples(f"the features of this {side} batch", rows, 0), batch
+            rows = torch.empty(0, 1)
+        return as_samples(f"the features of this {side} batch", rows, 0), batch
 
-    @property
-    def _on_cpu(self) -> bool:
-        return self.device.type == "cpu"
+    def _check_width(self, subject: str, width: int) -> None:
+        known = [*self._state("real")[0][:1], *self._state("fake")[0][:1], *(self._moments or ())]
+        for other in known if self._loaded is None else [self._loaded.features]:
+            if other.shape[-1] != width:
+                earlier = "the loaded mu has" if self._moments else "earlier ones gave"
+                raise ValueError(f"{subject} {width} features, but {earlier} {other.shape[-1]}")
 
     def _shared(self, local: bool) -> bool:
         return self._gathers and not local and dist.is_available() and dist.is_initialized()
@@ -201,65 +243,58 @@ class Evaluator(Metric):
     def _writes(self, local: bool) -> bool:
         return not self._shared(local) or dist.get_rank(self.process_group) == 0
 
-    def _side(self, side: str, local: bool) -> Side:
+    def _collect(self, side: str, local: bool) -> FeatureSet:
+        """One side from all ranks. The real one may be empty if the scores can do without it."""
         if side == "real" and self._loaded is not None:
             return self._loaded
-        features, lines = self._state(side)
+        (features, lines), log = self._state(side), self._logs[side]
         if len(features) > 1:
             features[:] = [torch.cat([rows.cpu() for rows in features])]  # Kept once, not twice.
         text = b"".join(line.cpu().numpy().tobytes() for line in lines)
-        own = [rows.cpu() for rows in features], text, self._albums[side].pictures, self._image_size
-        shards: list[Any] = [own]
+        shards: list[Any] = [([rows.cpu() for rows in features], text, log.jpegs, log.largest)]
         if self._shared(local) and not self._is_synced:
-            shards = [None] * dist.get_world_size(self.process_group)
+            own, shards = shards[0], [None] * dist.get_world_size(self.process_group)
             dist.all_gather_object(shards, own, self.process_group)
         parts = [rows for shard in shards for rows in shard[0]]
-        if not parts:
+        needed = side == "fake" or (set(self.settings.metrics) - set(ONE_SET) and not self._moments)
+        if needed and not parts:
             raise ValueError(
                 f"there are no {side} images: call update(images, real={side == 'real'})"
             )
-        return Side(
-            parts[0] if len(parts) == 1 else torch.cat(parts),
+        return FeatureSet(
+            torch.cat(parts) if len(parts) > 1 else parts[0] if parts else torch.empty(0, 1),
             [json.loads(line) for shard in shards for line in shard[1].splitlines()],
             {key: jpeg for shard in shards for key, jpeg in shard[2].items()},
-            next((shard[3] for shard in shards if shard[3]), None),
+            max((shard[3] for shard in shards), key=math.prod) or None,
         )
-
-    def _origin(self, side: Side) -> Origin:
-        probe: list[float] = []
-        if side.image_size is not None:
-            noise = np.random.RandomState(0).randint(0, 256, (1, *side.image_size), np.uint8)
-            probe = self._extractor(torch.from_numpy(noise), self.device)[0].tolist()
-        return Origin(self._extractor.name, self._extractor.resize, probe)
 
     @metric
     def _compare(self, local: bool) -> Comparison:
-        extractor = self._extractor
-        comparison = Comparison(
-            self._side("real", local),
-            self._side("fake", local),
-            self.settings,
-            extractor.head,
-            self.device if self.device.type == "cuda" else torch.device("cpu"),
-            lambda steps: tqdm(steps, "scoring", leave=False, disable=not self.progress),
-        )
-        comparison.summary["protocol"] = {
-            "extractor": extractor.name,
-            "weights": extractor.weights,
-            "resize": extractor.resize,
-            "seed": self.settings.seed,
-            "k": self.settings.k,
-        }
+        device = self.device if self.device.type == "cuda" else torch.device("cpu")
+        sides = (self._collect(side, local) for side in ("real", "fake"))
+        pair = Pair(*(replace(side, features=side.features.to(device)) for side in sides))
+        stored = self._moments and gaussian(*(x.to(device) for x in self._moments))
+        comparison = Comparison(pair, self.settings, self._extractor.head, stored)
+        comparison.run(lambda steps: tqdm(steps, "scoring", leave=False, disable=not self.progress))
+        protocol = self._extractor.protocol
+        notes = comparison.summary["notes"]
+        for side in (side for side, log in self._logs.items() if log.in_unit_range):
+            notes.append(
+                f"All {side} pixels lie in [0, 1], though another range was stated. If that is"
+                " wrong, so are the scores: state a range for each side."
+            )
+        if stored:
+            notes.append(
+                "FID is from a stored mu and sigma, and has no floor. It holds only if they were"
+                " made with {extractor} ({resize}).".format(**protocol)
+            )
+        weights = self._weights and os.path.basename(self._weights)
+        protocol |= {"weights": weights, "seed": self.settings.seed, "k": self.settings.k}
+        comparison.summary["protocol"] = protocol
         return comparison
-
-
-def _checked_range(value_range: tuple[float, float]) -> tuple[float, float]:
-    if len(value_range) != 2 or not -np.inf < value_range[0] < value_range[1] < np.inf:
-        raise ValueError(f"value_range must be (low, high), got {value_range!r}")
-    return value_range
 
 
 def _names(labels: Any, count: int) -> list[Any]:
     """Labels as text, so that the folder "3" is the class 3. macOS decomposes accents in names."""
-    checked = samples.as_labels("labels", labels, count)
+    checked = as_labels("labels", labels, count)
     return [unicodedata.normalize("NFC", x) if isinstance(x, str) else str(int(x)) for x in checked]

@@ -1,21 +1,31 @@
-"""Images as the Evaluator takes them, and the small pictures that it keeps of them."""
+"""Images as the Evaluator takes them."""
 
-import io
-import zlib
+import math
+from typing import Any
 
-import numpy as np
 import torch
 from PIL import Image
 from torch import Tensor
 
-from modegan.metrics.samples import Array, as_tensor
+from modegan.metrics.checks import Array, as_tensor
 
-PICTURE_SIDE = 64
 MOST_PIXELS = 178_956_970  # Of one image. Pillow refuses a file with more.
 
 
-def as_bytes(name: str, images: Array, value_range: tuple[float, float]) -> Tensor:
-    """Returns a batch as uint8 of shape (N, 3, H, W)."""
+def check_range(value_range: tuple[float, float]) -> tuple[float, float]:
+    if len(value_range) != 2 or not -math.inf < value_range[0] < value_range[1] < math.inf:
+        raise ValueError(f"value_range must be (low, high), got {value_range!r}")
+    return value_range
+
+
+def as_batch(name: str, images: Any, value_range: tuple[float, float]) -> Tensor | list[Tensor]:
+    """Returns uint8 images of shape (3, H, W): a list for a list, and otherwise one tensor."""
+    if isinstance(images, (list, tuple)):
+        return [_as_bytes(name, as_tensor(name, image)[None], value_range)[0] for image in images]
+    return _as_bytes(name, images, value_range)
+
+
+def _as_bytes(name: str, images: Array, value_range: tuple[float, float]) -> Tensor:
     x = as_tensor(name, images)
     shape = tuple(x.shape)
     if x.dim() == 3:
@@ -46,26 +56,5 @@ def as_bytes(name: str, images: Array, value_range: tuple[float, float]) -> Tens
     return x.expand(-1, 3, -1, -1)
 
 
-class Album:
-    """JPEG thumbnails of at most `capacity` images, each filed under the key of its features.
-
-    The key decides which are kept, so order plays no part, and equal images share their fate.
-    """
-
-    def __init__(self, capacity: int) -> None:
-        self.capacity, self.thinning = capacity, 1
-        self.pictures: dict[float, bytes] = {}
-
-    def add(self, keys: np.ndarray, images: Tensor | list[Tensor]) -> None:
-        for key, image in zip(keys.tolist(), images, strict=True):
-            if self.capacity and self._keeps(key) and key not in self.pictures:
-                picture = Image.fromarray(image.permute(1, 2, 0).contiguous().cpu().numpy())
-                picture.thumbnail((PICTURE_SIDE, PICTURE_SIDE))
-                picture.save(file := io.BytesIO(), "JPEG", quality=92, subsampling=0)
-                self.pictures[key] = file.getvalue()
-        while len(self.pictures) > self.capacity:
-            self.thinning *= 2
-            self.pictures = {key: jpeg for key, jpeg in self.pictures.items() if self._keeps(key)}
-
-    def _keeps(self, key: float) -> bool:
-        return (zlib.crc32(key.hex().encode()) | 2**32) % self.thinning == 0
+def as_pillow(image: Tensor) -> Image.Image:
+    return Image.fromarray(image.permute(1, 2, 0).contiguous().cpu().numpy())

@@ -1,86 +1,25 @@
-"""Precision, recall, density and coverage: who lies in whose ball of nearest neighbours.
-
-Squared distances come from float32 matrix products, a tile at a time. A ball with a point so near
-its edge that rounding could decide is done again in float64.
-"""
+"""Squared distances from matrix products, a tile at a time."""
 
 import math
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
-from modegan.metrics import samples
-from modegan.metrics.samples import Array, metric, spans
+from modegan.metrics.numerics import chunks, fast_dtype, mean_of, spans
 
-_TILE = 2048
-COPY = 1 / 3  # A fake within this share of a real sample's radius counts as its copy.
+TILE = 2048
 
 
-@dataclass(frozen=True)
-class PRDC:
-    """`copied` is the share of fakes that all but equal a real sample.
-
-    `depths` gives each fake's least distance to a real sample, in units of that sample's radius,
-    or infinity outside every ball. Copies have depths under 1/3.
-    """
-
-    precision: float
-    recall: float
-    density: float
-    coverage: float
-    copied: float
-    depths: Tensor = field(compare=False, repr=False)
-
-
-@metric
-def prdc(real: Array, fake: Array, k: int = 5) -> PRDC:
-    """Precision and recall (Kynkaanniemi et al., 2019), density and coverage (Naeem et al., 2020).
-
-    A sample's ball reaches to its k-th neighbour in its own set, itself excluded. A point on the
-    edge is outside, as in the `prdc` package, except that a ball always holds its centre's equals.
-
-    >>> real, fake = torch.tensor([[0, 1, 10, 11], [0.5, 0.6, 0.7, 4]])[..., None]
-    >>> scores = prdc(real, fake, k=1)
-    >>> scores.precision, scores.coverage
-    (0.75, 0.5)
-    """
-    samples.check_count("k", k)
-    x, y = samples.as_pair(real, fake, k + 1)
-    centre, dtype = samples.mean_of(x), samples.fast_dtype(x, y)
-    of_real, of_fake = (_Balls(_Points(s, centre), k, dtype, len(t)) for s, t in [(x, y), (y, x)])
-    for rows in spans(len(x), _TILE):
-        for columns in spans(len(y), _TILE):
-            tile = of_real.points.distances(rows, of_fake.points, columns, dtype)
-            of_real.screen(tile, rows, columns, 0)
-            of_fake.screen(tile, columns, rows, 1)
-    of_real.settle(of_fake.points)
-    of_fake.settle(of_real.points)
-
-    def share(flags: Tensor) -> float:
-        return int(flags.sum()) / len(flags)
-
-    depths = of_real.depths.sqrt()
-    return PRDC(
-        precision=share(depths.isfinite()),
-        recall=share(of_fake.depths.isfinite()),
-        density=math.fsum(of_real.held.tolist()) / (k * len(y)),
-        coverage=share(of_real.held > 0),
-        copied=share(depths < COPY),
-        depths=depths,
-    )
-
-
-class _Points:
+class Points:
     """Samples, seen from a centre near them so that products of them cancel less."""
 
     def __init__(self, x: Tensor, centre: Tensor) -> None:
         self.x, self.centre = x, centre.float()
-        norms = [(part - self.centre).square_().sum(1) for part in samples.chunks(x)]
+        norms = [(part - self.centre).square_().sum(1) for part in chunks(x)]
         self.norms = torch.cat(norms)
 
     def distances(
-        self, rows: slice | Tensor, other: "_Points", columns: slice, dtype: torch.dtype
+        self, rows: slice | Tensor, other: "Points", columns: slice, dtype: torch.dtype
     ) -> Tensor:
         a, b = self.x[rows].to(dtype) - self.centre, other.x[columns].to(dtype) - self.centre
         norms = self.norms[rows, None].to(dtype) + other.norms[columns].to(dtype)
@@ -92,66 +31,12 @@ class _Points:
         return unit * (self.norms[rows] + radii)
 
 
-class _Balls:
-    """The balls around one set: how many of the other set each holds, and how deep those lie."""
-
-    def __init__(self, points: _Points, k: int, dtype: torch.dtype, others: int) -> None:
-        self.points, self.k = points, k
-        nearest = points.norms.new_full((len(points.x), k + 1), math.inf, dtype=dtype)
-        tiles = spans(len(points.x), min(len(points.x) // 8 + 256, _TILE))
-        for i, rows in enumerate(tiles):
-            for columns in tiles[i:]:  # A tile above the diagonal serves its mirror image too.
-                tile = points.distances(rows, points, columns, dtype)
-                nearest[rows] = _least(nearest[rows], tile)
-                if rows != columns:
-                    nearest[columns] = _least(nearest[columns], tile.T)
-        self.radii = nearest[:, k].clamp_min(0)
-        self.margins = points.rounding(slice(None), self.radii, dtype).to(dtype)
-        self.unsure = torch.zeros_like(self.radii, dtype=torch.bool)
-        self.held = torch.zeros_like(points.norms)
-        self.depths = points.norms.new_full((others,), math.inf)
-
-    def screen(self, tile: Tensor, balls: slice, others: slice, ball_axis: int) -> None:
-        """Counts the points that are surely inside, and marks the balls that are in doubt."""
-        radii, margins = self.radii[balls], self.margins[balls]
-        pairs = (tile <= (radii + margins).unsqueeze(1 - ball_axis)).nonzero(as_tuple=True)
-        ball, other, distances = pairs[ball_axis], pairs[1 - ball_axis], tile[pairs]
-        sure = distances < (radii - margins)[ball]
-        self.unsure[balls][ball[~sure]] = True
-        self.held[balls] += ball[sure].bincount(minlength=len(radii))
-        depths = (distances / radii[ball])[sure].double().clamp_min_(0)
-        self.depths[others].scatter_reduce_(0, other[sure], depths, "amin")
-
-    def settle(self, others: _Points) -> None:
-        """Finds the radius and the members of each ball in doubt, in float64."""
-        doubted = self.unsure.nonzero()[:, 0]
-        step = 2**24 // max(len(self.points.x), len(others.x)) + 1
-        for balls in (doubted[span] for span in spans(len(doubted), step)):
-            own, across = (
-                torch.cat(
-                    [
-                        self.points.distances(balls, side, columns, torch.float64)
-                        for columns in spans(len(side.x), 256)
-                    ],
-                    1,
-                )
-                for side in (self.points, others)
-            )
-            radii = own.topk(self.k + 1, largest=False).values[:, -1].clamp_min(0)
-            tie = 16 * self.points.rounding(balls, radii, torch.float64)[:, None]
-            equal = across <= tie
-            inside = equal | (across < radii[:, None] - tie)
-            # Among more than k equal samples, a ball holds its share of their copies.
-            weights = self.k / (own <= tie).sum(1).clamp_min(self.k).double()
-            self.held[balls] = weights * inside.sum(1)
-            depths = across.div_(radii[:, None]).masked_fill_(equal, 0)
-            torch.minimum(
-                self.depths, depths.masked_fill_(~inside, math.inf).amin(0), out=self.depths
-            )
-
-
-def _least(known: Tensor, tile: Tensor) -> Tensor:
-    """The least values of each row, among those known and the tile's."""
-    count = known.shape[1]
-    found = tile.topk(min(count, tile.shape[1]), largest=False, sorted=False).values
-    return torch.cat([known, found], 1).topk(count, largest=False).values
+def nearest(queries: Tensor, x: Tensor, k: int) -> tuple[Tensor, Tensor]:
+    """Returns the distances and the rows of each query's k nearest samples of x, on the CPU."""
+    centre, dtype, found = mean_of(x), fast_dtype(queries, x), []
+    a, b = Points(queries, centre), Points(x, centre)
+    for rows in spans(len(queries), 2**25 // len(x) + 1):
+        tiles = [a.distances(rows, b, columns, dtype) for columns in spans(len(x), TILE)]
+        found.append(torch.cat(tiles, 1).topk(k, largest=False))
+    squares, places = (torch.cat(parts).cpu() for parts in zip(*found, strict=True))
+    return squares.clamp_min(0).sqrt(), places

@@ -3,8 +3,14 @@
 import torch
 from torch.special import entr
 
-from modegan.metrics.kernel import Estimate
-from modegan.metrics.samples import Array, as_samples, check_count, metric, shuffled
+from modegan.metrics.checks import (
+    Array,
+    as_samples,
+    check_count,
+)
+from modegan.metrics.numerics import metric
+from modegan.metrics.ordering import shuffled
+from modegan.metrics.scores.kid import Estimate
 
 
 @metric

@@ -1,6 +1,7 @@
 """NDB and JSD: how differently two sets fill the clusters of the real one."""
 
 import math
+import warnings
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -8,11 +9,15 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from modegan.metrics import samples
-from modegan.metrics.kmeans import kmeans, nearest_centre
-from modegan.metrics.samples import Array, metric, spans
+from modegan.metrics.checks import (
+    Array,
+    as_pair,
+    check_count,
+)
+from modegan.metrics.numerics import chunks, fast_dtype, mean_of, metric
+from modegan.metrics.ordering import keys
 
-MOST_BINS = 2500  # Seeding keeps a matrix of (8 bins)^2 distances.
+MOST_BINS = 2500
 
 
 @dataclass(frozen=True)
@@ -34,7 +39,7 @@ class NDB:
 
 
 def check_bins(bins: int) -> None:
-    samples.check_count("bins", bins)
+    check_count("bins", bins)
     if bins > MOST_BINS:
         raise ValueError(f"bins must be at most {MOST_BINS}, got {bins}")
 
@@ -72,10 +77,10 @@ def ndb(
     if bins is not None:
         check_bins(bins)
     calibrated = protocol == "calibrated"
-    x, y = samples.as_pair(real, fake, (bins or 2) * (2 if calibrated else 1), 1)
+    x, y = as_pair(real, fake, (bins or 2) * (2 if calibrated else 1), 1)
     bins, random = bins or default_bins(len(x)), np.random.RandomState(seed)
 
-    real_keys, fake_keys = samples.keys(x), samples.keys(y)
+    real_keys, fake_keys = keys(x), keys(y)
     fitted = counted = real_keys.argsort()[random.permutation(len(x))]
     tested = np.ones(len(y), bool)
     if calibrated:
@@ -84,22 +89,7 @@ def ndb(
         new = ~np.isin(fake_keys, np.setdiff1d(real_keys[fitted], real_keys[counted]))
         tested = new if new.any() else tested
 
-    dtype = samples.fast_dtype(x, y)
-    points = x.index_select(0, torch.from_numpy(fitted).to(x.device)).to(dtype)
-    centre = samples.mean_of(points).to(dtype)
-    deviations = points.std(0) if whiten else torch.ones_like(centre)
-    scale = torch.where(deviations > 0, 1 / deviations, 0)
-    centres = kmeans(points.sub_(centre).mul_(scale), bins, random)
-
-    def bins_of(s: Tensor, keys: np.ndarray) -> Tensor:
-        order = torch.from_numpy(keys.argsort()).to(s.device)
-        found = torch.empty_like(order, device="cpu")
-        for rows in spans(len(s), 1024):
-            part = s.index_select(0, order[rows]).to(dtype).sub_(centre).mul_(scale)
-            found[order[rows].cpu()] = nearest_centre(part, centres).cpu()
-        return found
-
-    real_bins, fake_bins = bins_of(x, real_keys), bins_of(y, fake_keys)
+    real_bins, fake_bins = _cluster(x, y, fitted, bins, whiten, seed)
     a, b = (s.bincount(minlength=bins) for s in (real_bins[counted], fake_bins[tested]))
     n, m = int(a.sum()), int(b.sum())
     p, q, pooled = a.double() / n, b.double() / m, (a + b).double() / (n + m)
@@ -107,3 +97,25 @@ def ndb(
     different = int((torch.erfc(z.abs() / math.sqrt(2)) < significance).sum())
     jsd = math.fsum((entr((p + q) / 2) - (entr(p) + entr(q)) / 2).tolist())
     return NDB(different, max(jsd, 0.0), bins, a, b, z, real_bins, fake_bins)
+
+
+def _cluster(
+    x: Tensor, y: Tensor, fitted: np.ndarray, bins: int, whiten: bool, seed: int
+) -> list[Tensor]:
+    """Fits k-means to some rows of x. Returns the bin of every sample of x, and of y."""
+    from sklearn.cluster import KMeans  # It takes a second to import.
+
+    dtype = fast_dtype(x, y)
+    points = x[torch.from_numpy(fitted)].to(dtype)
+    centre = mean_of(points).to(dtype)
+    deviations = points.std(0) if whiten else torch.ones_like(centre)
+    scale = torch.where(deviations > 0, 1 / deviations, 0)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Number of distinct clusters")  # Such bins stay empty.
+        model = KMeans(bins, n_init=1, random_state=seed, copy_x=False)
+        model.fit(points.sub_(centre).mul_(scale).cpu().numpy())
+    centres = torch.from_numpy(model.cluster_centers_).to(x.device, torch.float64)
+    nearest = (
+        [torch.cdist((p - centre) * scale, centres).argmin(1) for p in chunks(s)] for s in (x, y)
+    )
+    return [torch.cat(parts).cpu() for parts in nearest]

@@ -1,27 +1,43 @@
 """The Frechet distance between Gaussians fitted to two sets of features."""
 
 import math
+import warnings
 
 import torch
 from torch import Tensor
 
-from modegan.metrics.samples import Array, as_pair, fast_dtype, mean_of, metric, order_of, spans
+from modegan.metrics.checks import (
+    Array,
+    as_pair,
+)
+from modegan.metrics.numerics import fast_dtype, mean_of, metric, spans
+from modegan.metrics.ordering import order_of
 
 _BLOCK = 256  # Of triangular and symmetric products, whose other half is skipped.
+Gaussian = tuple[Tensor, Tensor]  # The mean, and a factor f of the covariance f'f.
 
 
 @metric
 def fid(real: Array, fake: Array) -> float:
     """|mean_r - mean_f|^2 + tr(C_r + C_f - 2 sqrt(C_r C_f)), with N - 1 covariances.
 
-    It is real and not negative for any two sets of 2 or more samples.
+    It is real and not negative for any two sets of 2 or more samples. It warns if a set has
+    under half as many samples as features.
 
     >>> x = torch.tensor([[0.0], [2.0]])
     >>> round(fid(x, x + 3), 6)
     9.0
     """
     x, y = as_pair(real, fake, 2)
-    (mean_x, a), (mean_y, b) = _gaussian(x), _gaussian(y)
+    if 2 * min(len(x), len(y)) < x.shape[1]:
+        sizes = f"{min(len(x), len(y))} samples of {x.shape[1]} features"
+        advice = "Compare it only with scores from the same counts, or use KID"
+        warnings.warn(f"FID from {sizes} is mostly sampling bias. {advice}.", stacklevel=3)
+    return frechet_distance(fit_gaussian(x), fit_gaussian(y))
+
+
+def frechet_distance(real: Gaussian, fake: Gaussian) -> float:
+    (mean_x, a), (mean_y, b) = real, fake
     # With C_r = a'a and C_f = b'b, the root's trace is the sum of the singular values of a b'.
     product = _product(a, b) if len(a) > len(b) else _product(b, a)
     squares = torch.linalg.eigvalsh(_add_gram(product.new_zeros(product.shape[1:] * 2), product))
@@ -31,8 +47,8 @@ def fid(real: Array, fake: Array) -> float:
     return max(float(distance), 0.0)
 
 
-def _gaussian(x: Tensor) -> tuple[Tensor, Tensor]:
-    """Returns the mean, and a factor f of the covariance f'f with no more rows than it needs."""
+def fit_gaussian(x: Tensor) -> Gaussian:
+    """The factor has no more rows than it needs."""
     (count, features), mean = x.shape, mean_of(x)
     if count <= features:
         return mean, (x - mean) / math.sqrt(count - 1)
@@ -51,6 +67,10 @@ def _gaussian(x: Tensor) -> tuple[Tensor, Tensor]:
         if not failed and (lower.diagonal().square() >= least).all():
             lower.diagonal().mul_(variances != 0)
             return mean, lower.T
+    return gaussian(mean, covariance)
+
+
+def gaussian(mean: Tensor, covariance: Tensor) -> Gaussian:
     values, vectors = torch.linalg.eigh(covariance)
     kept = values >= 1e-15 * values[-1]
     return mean, (vectors[:, kept] * values[kept].sqrt()).T

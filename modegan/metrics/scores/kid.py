@@ -1,13 +1,19 @@
 """The kernel distance between two sets of features."""
 
+import math
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from modegan.metrics import samples
-from modegan.metrics.samples import Array, metric, spans
+from modegan.metrics.checks import (
+    Array,
+    as_pair,
+    check_count,
+)
+from modegan.metrics.numerics import fast_dtype, metric, spans
+from modegan.metrics.ordering import order_of
 
 
 class Estimate(NamedTuple):
@@ -27,19 +33,29 @@ def kid(
 ) -> Estimate:
     """The unbiased squared MMD with the kernel (x.y / d + 1)^3, over seeded subsets.
 
-    Subsets shrink to the smaller set's size. Close sets can score slightly below zero.
+    Close sets can score slightly below zero. Subsets shrink to the smaller set's size. Since they
+    then cannot vary, `.std` comes from subsets of half that size, and is NaN under 4 samples.
 
     >>> kid(torch.zeros(4, 1), torch.ones(4, 1))
     Estimate(mean=7.0, std=0.0)
     """
-    samples.check_count("subsets", subsets)
-    samples.check_count("subset_size", subset_size, 2)
-    x, y = samples.as_pair(real, fake, 2)
-    size, random = min(subset_size, len(x), len(y)), np.random.RandomState(seed)
+    check_count("subsets", subsets)
+    check_count("subset_size", subset_size, 2)
+    x, y = as_pair(real, fake, 2)
+    fewer = min(len(x), len(y))
+    estimate = _over_subsets(x, y, subsets, min(subset_size, fewer), seed)
+    if subset_size < fewer:
+        return estimate
+    std = _over_subsets(x, y, subsets, fewer // 2, seed).std if fewer >= 4 else math.nan
+    return Estimate(estimate.mean, std)
+
+
+def _over_subsets(x: Tensor, y: Tensor, subsets: int, size: int, seed: int) -> Estimate:
+    random = np.random.RandomState(seed)
     subsets = 1 if size == len(x) == len(y) else subsets
     draws = [[random.choice(len(s), size, replace=False) for s in (x, y)] for _ in range(subsets)]
     picks = torch.from_numpy(np.array(draws)).to(x.device)
-    orders, dtype = (samples.order_of(x), samples.order_of(y)), samples.fast_dtype(x, y)
+    orders, dtype = (order_of(x), order_of(y)), fast_dtype(x, y)
     sets = list(zip((x, y), orders, picks.unbind(1), strict=True))
 
     # Subsets of small sets share most of their pairs, so one kernel matrix serves them all.

@@ -1,0 +1,1 @@
+"""Reads images from folders, zip files and NumPy files."""
