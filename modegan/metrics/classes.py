@@ -35,6 +35,7 @@ def per_class(
     A class that has too few samples for the metric, such as one that the generator has dropped,
     gets None.
 
+    >>> import torch
     >>> from modegan.metrics import fid
     >>> x = torch.tensor([[0.0], [2.0], [5.0], [7.0]])
     >>> per_class(fid, (x, [0, 0, 1, 1]), (x + 3, [0, 0, 0, 0]))[1] is None

@@ -129,9 +129,11 @@ class Comparison:
             return self._score(names, next(sets), next(sets), bins).values
 
         floor = dealt([name for name in names if name not in ONE_SET])
-        if "fid" in floor:  # It varies most in small sets, where repeats are cheap.
-            repeats = [dealt(["fid"])["fid"] for _ in range(min(4000 // (n + m), 7))]
-            floor["fid"] = statistics.fmean([floor["fid"], *repeats])
+        # Small sets vary most, and there repeats are cheap.
+        cheap = [name for name in names if name in ("fid", "prdc")]
+        repeats = [dealt(cheap) for _ in range(min(4000 // (n + m), 3))]
+        for name in repeats[0] if repeats else ():
+            floor[name] = statistics.fmean(values[name] for values in [floor, *repeats])
 
         def of_part(side: FeatureSet, names: list[str]) -> dict[str, float]:
             order = shuffled(side.features, self.settings.seed).tolist()

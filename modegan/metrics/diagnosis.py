@@ -173,7 +173,7 @@ class Diagnosis:
         return [("differs", "A test tells the two sets apart.", real, fake)]
 
     def _misread(self, real: Rows, fake: Rows) -> tuple[Excess, str]:
-        """The fakes that look like another class: any, or the likeliest if that is surer."""
+        """The fakes that look like another class: any, or the one that most of them do."""
         a, b = (
             np.where(v[r] == c[r], 0, v[r] + 1)
             for v, c, r in zip(self.votes, self.codes, (real, fake), strict=True)
@@ -181,8 +181,9 @@ class Diagnosis:
         shares = [np.bincount(s, minlength=len(self.names) + 1)[1:] / len(s) for s in (a, b)]
         code = int((shares[1] - shares[0]).argmax())
         one, other = excess(b == code + 1, a == code + 1), excess(b > 0, a > 0)
-        one = one._replace(p=one.p * len(self.names))
-        return (one, f"class {self.names[code]}") if one.p < other.p else (other, "another class")
+        most = 2 * (one.share - one.usual) > other.share - other.usual
+        found, like = (one, f"class {self.names[code]}") if most else (other, "another class")
+        return found._replace(p=min(one.p * len(self.names), other.p)), like
 
     def _outside_apparent_classes(self, real: Rows, fake: Rows) -> float:
         """The share of fakes that stay outside once real samples of their apparent classes join."""

@@ -13,6 +13,7 @@ from modegan.metrics.neighbours import nearest
 from modegan.metrics.scores.diversity import diversity
 
 _TAIL = 0.98  # A value is extreme if it is beyond this quantile of the other set's.
+_UNPAIRED = 0.3  # Lesser pairing also arises where fakes crowd in one mode, so it counts as none.
 
 
 class Excess(NamedTuple):
@@ -93,4 +94,4 @@ def pairing(x: Tensor, y: Tensor) -> list[np.ndarray]:
     """
     shift = F.normalize(y.mean(0) - x.mean(0), dim=0)
     both = gaps(*(s - torch.outer(s @ shift, shift) for s in (x, y)))
-    return [1 - d[:, 0] / d[:, 1].clip(1e-200) for d in both]
+    return [(1 - d[:, 0] / d[:, 1].clip(1e-200)).clip(_UNPAIRED) for d in both]

@@ -1,39 +1,17 @@
-"""The Evaluator: its inputs, its extractors, its stored statistics, and its life in training."""
+"""The Evaluator: its inputs, and its life in training."""
 
 import copy
 import json
 import pickle
-from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
-from PIL import Image
+from tiny_images import corner, filled, images
 from torch import nn
 
 from modegan import metrics
-from modegan.metrics import Evaluator, extractors, sides
-
-FIXTURE = Path(__file__).parent / "stored" / "statistics-1.npz"
-CPU = torch.device("cpu")
-
-
-def images(count, seed, channels=3, side=8):
-    pixels = np.random.RandomState(seed).randint(0, 256, (count, channels, side, side), np.uint8)
-    return torch.from_numpy(pixels)
-
-
-def corner(x):
-    return x[:, :, :2, :2]
-
-
-def filled(real=None, fake=None, features=corner, **options):
-    evaluator = Evaluator(features, **options)
-    for side, batch, seed in (True, real, 1), (False, fake, 2):
-        batch = images(90, seed) if batch is None else batch
-        evaluator.update(batch, side, torch.arange(len(batch)) % 3)
-    return evaluator
+from modegan.metrics import Evaluator
 
 
 def test_scores_are_the_functions_on_features_extracted_once(device):
@@ -56,8 +34,8 @@ def test_scores_are_the_functions_on_features_extracted_once(device):
         "real": 90,
         "fake": 90,
         "bins": 4,
-        "floor_real": 45,
-        "floor_fake": 45,
+        "floor_real": 90,
+        "floor_fake": 90,
     }
     assert result["protocol"]["seed"] == 4 and result["floor"]["fid"] > 0
     assert json.loads(json.dumps(result, allow_nan=False)) == result
@@ -146,120 +124,51 @@ def test_copies_state_dicts_and_resets():
         restored.compute()
 
 
+def test_a_parents_cast_leaves_the_features_alone(tmp_path):
+    parent = nn.ModuleList([filled()]).to(torch.bfloat16).half()
+    parent[0].save_real(tmp_path / "real.npz")
+    assert parent[0].compute() == filled().compute()
+
+
+def test_a_generator_is_scored_in_one_call(capsys):
+    asked, fake = [], images(200, 2)
+
+    def sample(n):
+        assert not torch.is_grad_enabled()
+        rows = torch.arange(sum(asked), sum(asked) + 40)  # It ignores n, as a fixed batch does.
+        asked.append(40)
+        return fake[rows], rows % 3
+
+    evaluator = filled(fake=images(30, 5))
+    assert evaluator.score_generator(sample, 90, batch_size=40) == filled().compute()
+    assert len(asked) == 3 and "generating" in capsys.readouterr().err
+    assert evaluator.score_generator(lambda n: images(n, n), 70)["counts"]["fake"] == 70
+    with pytest.raises(ValueError, match="no real images"):
+        Evaluator(corner).score_generator(lambda _: pytest.fail("sampled in vain"), 10)
+    with pytest.raises(ValueError, match=r"images from sample\(\) .* got 0"):
+        evaluator.score_generator(lambda _: fake[:0], 10)
+
+
+def test_diversity_for_each_input_needs_no_real_images(tmp_path):
+    evaluator, fake = Evaluator(corner, metrics=["input_diversity", "vendi"]), images(30, 2)
+    evaluator.update(fake, False, inputs := [0, 1, 2] * 10)
+    rows = evaluator.extract(fake)
+    expected = {
+        "input_diversity": metrics.input_diversity(rows, inputs),
+        "vendi": metrics.vendi(rows),
+    }
+    assert evaluator.report(tmp_path / "page.html")["scores"] == expected
+
+
+def test_a_range_that_the_pixels_belie_is_noted():
+    real, fake = images(90, 1) / 255, images(90, 2) / 127.5 - 1
+    (note,) = filled(real, fake, value_range=(-1, 1)).compute()["notes"]
+    assert note.startswith("All real pixels lie in [0, 1]")
+
+
 def test_thumbnails_are_bounded():
     evaluator = filled(images(900, 1), pictures=50)
-    assert 10 < len(evaluator._albums["real"].pictures) <= 50
-
-
-@pytest.mark.parametrize("side", [20, 1024])
-def test_pixels_resize_as_pillow_does(side):
-    image = images(1, 0, side=side)
-    planes = [Image.fromarray(p.float().numpy()).resize((32, 32), Image.BICUBIC) for p in image[0]]
-    rows = extractors.create("pixels", None)([image[0], images(1, 1)[0], image[0]], CPU)
-    assert np.abs(255 * rows[2].numpy() - np.clip(planes, 0, 255).ravel()).max() < 0.01
-
-
-def test_inception_equals_torch_fidelity_with_shared_random_weights(tmp_path, monkeypatch):
-    from torch_fidelity import feature_extractor_inceptionv3 as fidelity
-
-    with monkeypatch.context() as patch:
-        patch.setattr(fidelity, "load_state_dict_from_url", lambda *_, **__: None)
-        patch.setattr(nn.Module, "load_state_dict", lambda *_: None)
-        theirs = fidelity.FeatureExtractorInceptionV3("", ["2048", "logits_unbiased"])
-    for module in theirs.modules():
-        if isinstance(module, nn.Conv2d):
-            nn.init.kaiming_normal_(module.weight)
-        elif isinstance(module, nn.BatchNorm2d):
-            for tensor in module.weight, module.running_var:
-                tensor.uniform_(0.8, 1.2)
-            module.running_mean.normal_(0, 0.1)
-    torch.save(theirs.state_dict(), tmp_path / "random.pth")
-    state = torch.get_rng_state()
-    ours = extractors.create("inception", tmp_path / "random.pth")
-    assert torch.equal(state, torch.get_rng_state()) and ours.weights == "random.pth"
-    batch = [images(1, 0, side=side)[0] for side in (32, 1024, 32)]
-    rows = ours(batch, CPU)
-    for image, row in zip(batch, rows, strict=True):
-        for got, want in zip((row, row @ ours.head.T), theirs(image[None]), strict=True):
-            assert (got - want).norm() < 1e-5 * want.norm()
-
-
-def test_timm_from_a_file_and_its_inception_score(tmp_path):
-    import timm
-
-    model = timm.create_model("test_resnet.r160_in1k").eval()
-    torch.save(model.state_dict(), tmp_path / "net.pth")
-    fake = images(20, 2, side=160)
-    options = {"features": "test_resnet.r160_in1k", "weights": tmp_path / "net.pth"}
-    evaluator = filled(images(4, 1), fake, metrics=["is"], **options)
-    with torch.no_grad():
-        rows = model.forward_head(model.forward_features(fake / 127.5 - 1), pre_logits=True)
-    torch.testing.assert_close(evaluator.metric_state["fake_features"][0], rows)
-    expected = metrics.inception_score(rows @ model.fc.weight.T).mean
-    assert evaluator.compute()["scores"]["is"] - 1 == pytest.approx(expected - 1, rel=1e-2)
-
-
-def test_a_failed_download_is_an_error(monkeypatch, tmp_path):
-    def offline(*_, **__):
-        raise OSError("no route to host")
-
-    monkeypatch.setattr(
-        "torch_fidelity.feature_extractor_inceptionv3.load_state_dict_from_url", offline
-    )
-    with pytest.raises(OSError, match=r"cannot load 'inception' .* no route to host"):
-        Evaluator()
-    with pytest.raises(OSError, match="cannot load 'resnet19'"):
-        Evaluator("resnet19")
-    with pytest.raises(FileNotFoundError, match=r"absent.pth"):
-        Evaluator(weights=tmp_path / "absent.pth")
-
-
-@pytest.mark.parametrize("pictures", [False, True])
-def test_saved_statistics(pictures, tmp_path):
-    filled().save_real(tmp_path / "real.npz", pictures=pictures)
-    assert len(sides.load(tmp_path / "real.npz")[0].pictures) == 90 * pictures
-    evaluator = Evaluator(corner)
-    evaluator.load_real(tmp_path / "real.npz")
-    evaluator.reset()
-    evaluator.update(images(90, 2), False, [0, 1, 2] * 30)
-    assert evaluator.compute() == filled().compute()
-    with pytest.raises(ValueError, match="take no more images"):
-        evaluator.update(images(2, 0), True)
-
-
-def test_statistics_of_version_1_still_open():
-    evaluator = Evaluator(corner)
-    evaluator.load_real(FIXTURE)
-    evaluator.update(images(90, 2), False, [0, 1, 2] * 30)
-    assert evaluator.compute() == filled(images(30, 1)).compute()
-    assert len(sides.load(FIXTURE)[0].pictures) == 30
-
-
-def test_mismatched_or_damaged_statistics_raise(tmp_path, monkeypatch):
-    path = tmp_path / "real.npz"
-    filled(features=nn.Conv2d(3, 4, 8)).save_real(path)
-    with pytest.raises(ValueError, match=r"made with callable Conv2d .* not with pixels"):
-        Evaluator("pixels").load_real(path)
-    with pytest.raises(ValueError, match="other weights"):
-        Evaluator(nn.Conv2d(3, 4, 8)).load_real(path)
-    monkeypatch.setattr(sides, "VERSION", 0)
-    with pytest.raises(OSError, match="version 1 needs a newer modegan"):
-        Evaluator("pixels").load_real(path)
-    path.write_bytes(path.read_bytes()[:-100])
-    with pytest.raises(OSError, match=r"cannot read .*real.npz"):
-        Evaluator("pixels").load_real(path)
-
-
-def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
-    def disk_full(file, **_):
-        file.write(b"half")
-        raise OSError("no space")
-
-    (tmp_path / "real.npz").write_text("old")
-    monkeypatch.setattr(np, "savez", disk_full)
-    with pytest.raises(OSError, match="no space"):
-        filled().save_real(tmp_path / "real.npz")
-    assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+    assert 10 < len(evaluator._logs["real"].jpegs) <= 50
 
 
 def run_rank(rank, folder):
@@ -277,6 +186,7 @@ def run_rank(rank, folder):
     evaluator.load_real(folder / "real.npz")
     evaluator.update(images(90, 2)[shard], False, labels[shard])
     results["loaded"] = evaluator.compute()
+    assert evaluator.score_generator(lambda n: images(n, rank), 25)["counts"]["fake"] == 25
     (folder / f"{rank}.json").write_text(json.dumps(results))
     dist.destroy_process_group()
 

@@ -6,29 +6,19 @@ import json
 import re
 import shutil
 import sys
-import tracemalloc
 import unicodedata
+import zipfile
 from html.parser import HTMLParser
 
 import numpy as np
 import pytest
+import torch
 from PIL import Image
+from tiny_images import COLOURS, noisy, write
 
 from modegan.__main__ import main
-from modegan.metrics import find_images, read_image, sources
-
-COLOURS = {"red": (200, 40, 40), "green": (40, 200, 40), "blue": (40, 40, 200), "grey": (120,) * 3}
-
-
-def noisy(name, count, seed):
-    noise = np.random.default_rng([seed, *COLOURS[name]]).integers(-40, 40, (count, 8, 8, 3))
-    return (noise + COLOURS[name]).astype("u1")
-
-
-def write(folder, images):
-    folder.mkdir(parents=True, exist_ok=True)
-    for i, image in enumerate(images):
-        Image.fromarray(image).save(folder / f"{i:03}.png")
+from modegan.metrics import extractors, fid, find_images, read_image
+from modegan.metrics.resizing import Resize
 
 
 @pytest.fixture
@@ -59,6 +49,8 @@ def test_the_report_shows_planted_faults(score, tmp_path):
     write(tmp_path / "fake" / "blue", [*noisy("blue", 77, 2), *noisy("blue", 3, 1) + 1])
     write(tmp_path / "fake" / "grey", noisy("grey", 80, 2))
     result = score("real fake --features pixels --bins 4 --json --report out/page.html")
+    found = [(finding["fault"], finding["class"]) for finding in result["findings"]]
+    assert found == [("lacks_modes", "red"), ("lacks_modes", "green")]
     assert list(result["classes"])[:2] == ["red", "green"]
     assert [result["classes"][name]["lost"] > 0.5 for name in COLOURS] == [True, True, False, False]
     assert result["scores"]["copied"] == 3 / 400 and result["floor"]["copied"] == 0
@@ -66,6 +58,8 @@ def test_the_report_shows_planted_faults(score, tmp_path):
 
     page = (tmp_path / "out" / "page.html").read_text(encoding="utf-8")
     sections = dict(re.findall(r'<h2 id="(\w+)">(.*?)(?=<h2|$)', page, re.DOTALL))
+    assert next(iter(sections)) == "findings" and "Next:" in sections["findings"]
+    assert set(colours(sections["findings"])) == {"red", "green"}
     assert set(colours(sections["missing"])) == {"red"}
     assert set(colours(sections["excess"])) == {"green"}
     assert colours(sections["copies"]) == ["blue"] * 6
@@ -96,7 +90,7 @@ def test_files_score_as_folders_do(score, tmp_path):
     np.savez_compressed("named.npz", images=fake.transpose(0, 3, 1, 2), labels=labels[:, None])
     np.savez("plain.npz", np.asfortranarray(fake / 127.5 - 1), labels)
     assert score("saved.npz named.npz --json") == expected
-    assert score("saved.npz plain.npz --json --range -1 1") == expected
+    assert score("saved.npz plain.npz --json --fake-range -1 1") == expected
 
     np.save("fake.npy", fake)
     write(tmp_path / "flat", fake)
@@ -130,24 +124,16 @@ def test_folders_as_people_keep_them(score, tmp_path):
         (folder / stray).write_text("not an image")
     (folder / "loop").symlink_to(folder.parent)
     write(tmp_path / "kept" / ".ipynb_checkpoints", [grey])
+    write(tmp_path / "kept" / "b", [grey])
     found = find_images(tmp_path / "kept")
-    assert [label for _, label in found] == ["a"] * 8
+    assert [label for _, label in found] == ["a"] * 8 + ["b"]
     assert all((np.asarray(read_image(path)) == grey[..., None]).all() for path, _ in found)
 
     others = [*noisy("red", 2, 0), np.zeros((1, 1), "u1")]
     write(folder, others)
-    write(tmp_path / "clean" / "a", [grey] * 8 + others)
+    write(tmp_path / "clean" / "a", [grey] * 9 + others)
     result = score("kept clean --features pixels --json")
-    assert result["scores"]["fid"] < 1e-9 and result["counts"]["real"] == 11
-
-
-def test_arrays_stream(tmp_path):
-    np.savez_compressed(tmp_path / "many.npz", np.zeros((20_000, 32, 32, 3), "u1"))
-    tracemalloc.start()
-    count = sum(len(batch) for batch, _ in sources.open_source(tmp_path / "many.npz").batches)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert count == 20_000 and peak < 3e6
+    assert result["scores"]["fid"] < 1e-9 and result["counts"]["real"] == 12
 
 
 @pytest.mark.parametrize(
@@ -157,10 +143,13 @@ def test_arrays_stream(tmp_path):
         ("good empty", "empty has no images"),
         ("good cut", r"cannot read cut.002\.png"),
         ("good text", r"cannot read text.002\.png"),
-        ("good signed.npy", r"signed.npy: .* \[-1, -1\], .* --range"),
+        ("good signed.npy", r"signed.npy: .* \[-1, -1\], .* --fake-range"),
         ("good short.npy", "cannot read short.npy"),
         ("good objects.npy", "objects.npy: it holds no images"),
-        ("good moments.npz", r"moments.npz: .* has \['mu', 'sigma'\]"),
+        ("good moments.npz", "moments.npz is saved statistics"),
+        ("moments.npz good", "3072 features, but the loaded mu has 2"),
+        ("good good --max-images 0", "--max-images must be .* got 0"),
+        ("good good/002.png", r"cannot read good.002\.png"),
         ("good rows.npy", "rows.npy holds features"),
         ("good rows.npy --report rows.npy", "cannot write rows.npy"),
         ("good good --k 0", "k must be .* got 0"),
@@ -184,10 +173,121 @@ def test_bad_input_is_named(line, message, score, tmp_path):
         score(f"{line} --features pixels")
 
 
-def test_large_images_after_small_ones_come_in_small_batches(tmp_path, monkeypatch):
-    monkeypatch.setattr(sources, "_BATCH_BYTES", 2**16)
-    monkeypatch.setattr(sources.os, "cpu_count", lambda: 2)
-    write(tmp_path, [*noisy("red", 9, 0), *np.zeros((40, 128, 128, 3), "u1")])
-    batches = [batch for batch, _ in sources.open_source(tmp_path).batches]
-    assert sum(map(len, batches)) == 49
-    assert max(sum(image.nbytes for image in batch) for batch in batches) < 2**17
+def two_colours(root, seed, names=("red", "blue"), count=20):
+    for colour, name in zip(("red", "blue"), names, strict=True):
+        write(root / name, noisy(colour, count, seed))
+
+
+def test_the_terminal_leads_with_the_findings_and_their_next_steps(score, tmp_path):
+    two_colours(tmp_path / "real", 1)
+    two_colours(tmp_path / "fake", 2)
+    assert score("real fake --features pixels").startswith("No fault found.")
+    assert score("real fake --features pixels --metrics fid").startswith("Faults were not looked")
+    write(tmp_path / "fake" / "red", noisy("red", 1, 2).repeat(20, 0))
+    lines = score("real fake --features pixels").splitlines()
+    assert lines[:3] == ["1 finding", "", "Ignores its noise"]
+    assert lines[3].startswith("  Class red:") and "MMMLoss" in lines[4]
+
+
+def test_class_folders_in_other_spellings_and_below_a_split(score, tmp_path):
+    two_colours(tmp_path / "real", 1, ("red", "7"))
+    two_colours(tmp_path / "fake", 2, ("red", "7"))
+    two_colours(tmp_path / "data" / "train", 1, ("red", "7"))
+    two_colours(tmp_path / "out" / "epoch 9", 2, ("Red", "007"))
+    assert score("data out --features pixels --json") == score("real fake --features pixels --json")
+
+
+def test_what_could_mislead_is_noted(score, tmp_path):
+    two_colours(tmp_path / "real", 1)
+    write(tmp_path / "grids", np.tile(noisy("red", 12, 2), (1, 4, 4, 1)))
+    notes = " ".join(score("real grids --features pixels --json")["notes"])
+    assert (
+        "Collapse within a class was not" in notes and "8x8 px, and generated ones 32x32" in notes
+    )
+
+
+@pytest.mark.parametrize("labelled", [False, True])
+def test_stylegan_data_sets(labelled, score, tmp_path):
+    rows, labels = np.concatenate([noisy("red", 15, 1), noisy("blue", 15, 1)]), np.arange(30) // 15
+    names = [f"{i % 2:05}/img{i:08}.png" for i in range(30)]
+    for name, image in zip(names, rows, strict=True):
+        (tmp_path / "set" / name).parent.mkdir(parents=True, exist_ok=True)
+        Image.fromarray(image).save(tmp_path / "set" / name)
+    index = {"labels": list(zip(names, labels.tolist(), strict=True)) if labelled else None}
+    (tmp_path / "set" / "dataset.json").write_text(json.dumps(index))
+    shutil.make_archive("set", "zip", "set")
+    shutil.make_archive("wrapped", "zip", ".", "set")
+    with zipfile.ZipFile("wrapped.zip", "a") as archive:
+        archive.writestr("__MACOSX/set/00000/img00000000.png", "not an image")
+    np.savez("same.npz", images=rows, **({"labels": labels} if labelled else {}))
+    two_colours(tmp_path / "fake", 2, ("0", "1"))
+    options = "fake --features pixels --metrics fid diversity --json"
+    expected = score(f"same.npz {options}")
+    for name in "set", "set.zip", "wrapped.zip":
+        result = score(f"{name} {options}")
+        assert result["scores"] == pytest.approx(expected["scores"])
+        assert len(result["classes"]) == 2 * labelled
+
+
+def test_a_range_for_each_side(score):
+    real, fake = noisy("red", 20, 1), noisy("red", 20, 2)
+    for name, x in {"a": real, "b": fake, "unit": real / 255, "signed": fake / 127.5 - 1}.items():
+        np.save(name, x)
+    expected = score("a.npy b.npy --features pixels --json")
+    assert score("unit.npy signed.npy --features pixels --json --fake-range -1 1") == expected
+    assert "All real pixels lie in" in score("unit.npy signed.npy --features pixels --range -1 1")
+
+
+@pytest.mark.parametrize(
+    "name, extra, features",
+    [
+        ("stats.npz", [], "inception-pytorch-fid"),
+        ("cats_clean_custom_na.npz", [], "inception-clean-fid"),
+        ("cats_legacy_tensorflow_train_32.npz", [], "inception"),
+        ("VIRTUAL_cats.npz", ["mu_s", "sigma_s", "arr_0"], "inception"),
+    ],
+)
+def test_files_of_other_fid_packages(name, extra, features, score, monkeypatch):
+    def colour(name, _):
+        resize = Resize("bilinear", 8, 0, 1)
+        return extractors.Extractor(name, resize, torch.nn.AdaptiveAvgPool2d(1))
+
+    monkeypatch.setattr(extractors, "_inception", colour)
+    real, fake = noisy("red", 60, 1), noisy("red", 30, 2) + 9
+    x, y = real.mean((1, 2)) / 255, fake.mean((1, 2)) / 255
+    np.savez(name, mu=x.mean(0), sigma=np.cov(x.T), **dict.fromkeys(extra, real[:20]))
+    np.save("fake.npy", fake)
+    result = score(f"{name} fake.npy --json")
+    assert result["protocol"]["extractor"] == features
+    assert result["scores"]["fid"] == pytest.approx(fid(x, y), rel=1e-4)
+    assert ("coverage" in result["scores"]) == bool(extra)
+
+
+def test_max_images_takes_a_seeded_sample_of_each_class(score, tmp_path):
+    write(tmp_path / "real" / "red", noisy("red", 60, 1))
+    write(tmp_path / "real" / "blue", noisy("blue", 30, 1))
+    two_colours(tmp_path / "fake", 2, count=12)
+    line = "real fake --features pixels --metrics fid --json --max-images 30"
+    result = score(line)
+    counts = {name: entry["counts"]["real"] for name, entry in result["classes"].items()}
+    assert counts == {"red": 20, "blue": 10} and result["counts"]["fake"] == 24
+    assert result == score(line) and result["scores"] != score(f"{line} --seed 1")["scores"]
+    assert "only 30 of 90 real" in result["notes"][-1]
+
+
+def test_fakes_alone_get_their_diversity(score, tmp_path):
+    for name in "red", "blue":
+        write(tmp_path / "outputs" / name, noisy(name, 1, 0).repeat(3, 0))
+    result = score("outputs --features pixels --json")
+    assert result["scores"]["input_diversity"] == 0 and not result["notes"]
+
+
+def test_a_full_disk_does_not_cost_the_scores(score, tmp_path, monkeypatch, capsys):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    two_colours(tmp_path / "real", 1)
+    monkeypatch.setattr("os.fsync", full)
+    with pytest.raises(SystemExit, match=r"cannot write page.html: .* No space"):
+        score("real real --features pixels --report page.html")
+    assert "Coverage" in capsys.readouterr().out

@@ -11,7 +11,6 @@ import scipy.stats
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from sklearn.cluster import KMeans
 from torch_fidelity import metric_fid, metric_isc, metric_kid, metric_prc
 
 from modegan.metrics import (
@@ -19,15 +18,17 @@ from modegan.metrics import (
     diversity,
     fid,
     inception_score,
+    input_diversity,
     kid,
     ndb,
-    neighbours,
     per_class,
     prdc,
+    vendi,
 )
-from modegan.metrics.samples import order_of
+from modegan.metrics.ordering import order_of
 
-ALL = [fid, kid, prdc, ndb, diversity, lambda real, fake: inception_score(fake)]
+pytestmark = pytest.mark.filterwarnings("ignore:FID from")
+ALL = [fid, kid, prdc, ndb, diversity, lambda _, y: inception_score(y), lambda _, y: vendi(y)]
 every_metric = pytest.mark.parametrize("metric", ALL, ids=lambda f: f.__name__)
 
 
@@ -125,7 +126,7 @@ def test_prdc_with_ties_duplicates_and_far_clusters(n, m, width, k, far, scale, 
     random = np.random.default_rng(seed)
     x, y = (random.integers(0, 5, (c, width)) + far * random.integers(0, 2, (c, 1)) for c in (n, m))
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(neighbours, "_TILE", 17)
+        patch.setattr("modegan.metrics.scores.prdc.TILE", 17)
         ours = prdc((x * scale).astype("f4"), (y * scale).astype("f4"), k)
     assert (ours.precision, ours.recall, ours.coverage) == prdc_by_definition(x, y, k)
 
@@ -171,13 +172,6 @@ def test_ndb_is_calibrated_and_the_published_protocol_is_not():
     assert (same.ndb, same.jsd) == (0, 0)
 
 
-def test_bins_are_as_tight_as_scikit_learns():
-    x = features(3000, 32, 1)
-    owners = ndb(x, x, bins=30, protocol="published").real_bins.numpy()
-    error = sum(x[owners == c].var(0).sum() * (owners == c).sum() for c in range(30))
-    assert error < 1.02 * KMeans(30, n_init=1, random_state=0).fit(x).inertia_
-
-
 def test_ndb_whitening_ignores_units_and_constant_features():
     x, y = features(400, 4, 1), features(400, 4, 2, 0.3)
     x[:, 3], units = 1, np.float32([1, 1, 1, 4096])
@@ -199,6 +193,59 @@ def test_diversity_is_within_conditions():
     y = means + (x - means) / 4
     assert diversity(x, y, labels, torch.tensor(labels)) == pytest.approx(0.25, rel=1e-5)
     assert diversity(x, y) == pytest.approx(math.sqrt(y.var(0).sum() / x.var(0).sum()), rel=1e-5)
+
+
+def test_classes_that_are_never_generated_count_against_diversity():
+    labels = np.arange(1000) % 10
+    x = features(1000, 8, 1) + 10 * labels[:, None]
+    assert diversity(x, x[labels == 3], labels, [3] * 100) == pytest.approx(0.1)
+
+
+def test_diversity_with_labels_on_the_fakes_only():
+    x, inputs = features(300, 8, 1), np.arange(300).repeat(5)
+    assert diversity(x, features(300, 8, 2).repeat(5, 0), None, inputs) < 1e-6
+    assert diversity(x, features(1500, 8, 2), None, inputs) == pytest.approx(1, abs=0.1)
+
+
+@pytest.mark.parametrize("count", [20, 300])
+def test_vendi_by_its_definition(count, device):
+    x = features(count, 50, 1)
+    kernel = 1 - scipy.spatial.distance.cdist(x, x, "cosine")
+    shares = scipy.linalg.svdvals(kernel / count)
+    assert vendi(torch.tensor(x)) == pytest.approx(math.exp(scipy.stats.entropy(shares)))
+    assert vendi(x[:1].repeat(count, 0)) == pytest.approx(1)
+
+
+def test_input_diversity_is_the_mean_over_inputs_and_their_pairs(device):
+    x, inputs = features(21, 6, 1), ["a"] * 12 + ["b"] * 8 + ["alone"]
+    for name, distance in ("euclidean", None), ("cityblock", lambda a, b: (a - b).abs().sum(1)):
+        means = [scipy.spatial.distance.pdist(part, name).mean() for part in (x[:12], x[12:20])]
+        assert input_diversity(torch.tensor(x), inputs, distance) == pytest.approx(np.mean(means))
+    with pytest.raises(TooFewSamples, match="at least 2 outputs"):
+        input_diversity(x, list(range(21)))
+
+
+def test_input_diversity_in_lpips(monkeypatch):
+    import torchvision
+    from torchmetrics.image import LearnedPerceptualImagePatchSimilarity
+
+    untrained = torchvision.models.squeezenet1_1()
+    monkeypatch.setattr(torchvision.models, "squeezenet1_1", lambda **_: untrained)
+    lpips, x = LearnedPerceptualImagePatchSimilarity("squeeze"), torch.randn(7, 3, 32, 32).tanh()
+    pairs = [float(lpips(x[i : i + 1], x[j : j + 1])) for i in range(7) for j in range(i)]
+    assert input_diversity(x, [0] * 7, lpips) == pytest.approx(np.mean(pairs), rel=1e-5)
+    assert input_diversity(x[[0, 0, 1, 1]], [0, 0, 1, 1], lpips) == pytest.approx(0, abs=1e-9)
+
+
+def test_kid_of_small_sets_estimates_its_spread():
+    runs = [kid(features(100, 16, s), features(100, 16, 50 + s, 0.2)) for s in range(30)]
+    means, stds = np.array(runs).T
+    assert 0.7 < stds.mean() / means.std() < 2
+
+
+def test_fid_warns_of_far_fewer_samples_than_features():
+    with pytest.warns(UserWarning, match="20 samples of 64 features"):
+        fid(features(200, 64, 1), features(20, 64, 2))
 
 
 def test_per_class():
@@ -258,7 +305,7 @@ def test_bad_input_is_named(metric):
     for value in math.nan, math.inf:
         y = x.copy()
         y[17, 2] = value
-        with pytest.raises(ValueError, match=r"(fake|logits) has NaN .* sample 17"):
+        with pytest.raises(ValueError, match=r"(fake|logits|samples) has NaN .* sample 17"):
             metric(x, y)
     with pytest.raises(TooFewSamples, match=r"at least \d+ samples, got 1"):
         metric(x[:1], x[:1])
@@ -288,4 +335,4 @@ def test_bad_arguments_are_named(call, message):
 
 def test_small_sets_and_large_logits_give_finite_scores():
     x = features(20, 64, 1)
-    assert all(map(math.isfinite, [*kid(x * 1e10, x[:3]), *inception_score(x * 1e30)]))
+    assert all(map(math.isfinite, [*kid(x * 1e10, x[:4]), *inception_score(x * 1e30)]))
