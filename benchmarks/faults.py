@@ -215,7 +215,7 @@ def main() -> None:
     parser.add_argument(
         "--size", type=int, default=32, help="in pixels, to which images are fitted"
     )
-    parser.add_argument("--runs", type=int, default=60, help="without a fault")
+    parser.add_argument("--runs", type=int, default=36, help="without a fault")
     parser.add_argument("--bfloat16", action="store_true", help="run the network faster")
     parser.add_argument("--cache", type=Path, help="an .npz file that keeps the features")
     parser.add_argument("--floors", action="store_true", help="measure the floors instead")

@@ -28,6 +28,7 @@ _LEANING = 0.02  # The p-value at which a symptom can name a difference that has
 _COLLAPSED, _COLLAPSED_INPUT = 0.4, 0.15  # Diversity. One input's outputs share most of an image.
 _REPEAT = 0.25  # Of the median distance from a real sample to its nearest neighbour.
 _NARROW = 0.25  # Spread along the data's directions. Heavy blur or noise leaves more than this.
+_COPY_RATIOS = (0.7, 0.05)  # The second tells exact copies from the data's own near duplicates.
 _VOTERS = 5  # The nearest real samples, which give a sample's apparent class.
 Rows = np.ndarray
 Symptom = tuple[str, str, Rows, Rows]  # The fault, the evidence, and real and fake examples.
@@ -41,16 +42,13 @@ class Diagnosis:
             raise TooFewSamples(f"it needs at least {_LEAST} samples a side")
         self.pair, self.seed = pair, seed
         self.real, self.fake = (shuffled(s, seed).cpu().numpy() for s in (pair.x, pair.y))
-        self.copied = [
-            (depths < COPY).cpu().numpy() for depths in (balls.real_depths, balls.depths)
-        ]
+        # Each list has the real side's array, and then the fake side's.
+        self.copied = [(d < COPY).cpu().numpy() for d in (balls.real_depths, balls.depths)]
         self.names = sorted(pair.real_rows | pair.fake_rows, key=repr)
         codes = {name: code for code, name in enumerate(self.names)}
         self.codes = [np.array([codes[name] for name in s.labels]) for s in (pair.real, pair.fake)]
-        self.votes = [codes.copy() for codes in self.codes]
-        self.places = [
-            _places(c, rows) for c, rows in zip(self.codes, (self.real, self.fake), strict=True)
-        ]
+        self.places = [_places(self.codes[0], self.real), _places(self.codes[1], self.fake)]
+        self.votes = [own.copy() for own in self.codes]  # The class that each sample looks like.
         for side, s in enumerate((pair.x, pair.y) if pair.classes else ()):
             rows, itself = (self.places[side] < _MOST).nonzero()[0], 1 - side
             voters = nearest(s[rows], pair.x, itself + _VOTERS)[1][:, itself:]
@@ -104,9 +102,8 @@ class Diagnosis:
         fake = fake[~copies.marks] if copies.p < level else fake
         if by_input:  # Outputs for one input are not independent samples.
             fake = fake[self.places[1][fake] == 0]
-        yield from self._of_sample(real[:_MOST], fake[:_MOST], level) or self._of_bins(
-            real, fake, level
-        )
+        found = self._of_sample(real[:_MOST], fake[:_MOST], level)
+        yield from found or self._of_bins(real, fake, level)
 
     def _of_sample(self, real: Rows, fake: Rows, level: float) -> list[Symptom]:
         if len(fake) < _LEAST:
@@ -120,9 +117,10 @@ class Diagnosis:
         if (repeats := excess(of_y[:count], of_x[:count])).p < level:
             alike = (among_y <= close)[(among_y <= close).sum(1).argmax()].numpy()
             found.append(("lacks_modes", _more(repeats, "repeat another"), real, fake[alike]))
-        controls, pairing = two_sample.pairing(x, y)
-        if (copies := beyond(pairing[kept], controls)).p < level:
-            evidence = _more(copies, "are altered copies of a real one")
+        controls, ratios = two_sample.neighbour_ratios(x, y)
+        tests = (excess(ratios[kept] <= most, controls <= most) for most in _COPY_RATIOS)
+        if (copies := min(tests, key=lambda test: test.p)).p < level:
+            evidence = _more(copies, "are far nearer to one real image than to any other")
             found.append(("copies", evidence, real[:0], fake[kept][copies.marks]))
             kept[kept] = ~copies.marks
         if min((~of_x).sum(), kept.sum()) >= _LEAST:
@@ -190,9 +188,8 @@ class Diagnosis:
         votes = self.votes[1][fake]
         counts = np.bincount(votes[votes != self.codes[1][fake]], minlength=len(self.names))
         joined = np.union1d(real, (self.places[0] < counts[self.codes[0]]).nonzero()[0])
-        of_x, of_y = two_sample.discriminant(
-            self.pair.x[joined].double(), self.pair.y[fake].double()
-        )
+        x, y = self.pair.x[joined].double(), self.pair.y[fake].double()
+        of_x, of_y = two_sample.discriminant(x, y)
         return beyond(of_y, of_x).share
 
     def _of_bins(self, real: Rows, fake: Rows, level: float) -> Iterator[Symptom]:

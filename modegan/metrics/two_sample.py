@@ -13,7 +13,6 @@ from modegan.metrics.neighbours import nearest
 from modegan.metrics.scores.diversity import diversity
 
 _TAIL = 0.98  # A value is extreme if it is beyond this quantile of the other set's.
-_UNPAIRED = 0.3  # Lesser pairing also arises where fakes crowd in one mode, so it counts as none.
 
 
 class Excess(NamedTuple):
@@ -87,11 +86,11 @@ def gaps(x: Tensor, y: Tensor) -> list[np.ndarray]:
     return [nearest(x, x, 3)[0][:, 1:].numpy(), nearest(y, x, 2)[0].numpy()]
 
 
-def pairing(x: Tensor, y: Tensor) -> list[np.ndarray]:
-    """1 - d1 / d2 of those distances, which is high for a copy.
+def neighbour_ratios(x: Tensor, y: Tensor) -> list[np.ndarray]:
+    """The first of those distances over the second, which is low for a copy.
 
     Artefacts move all fakes the same way, so the direction between the two means is ignored.
     """
     shift = F.normalize(y.mean(0) - x.mean(0), dim=0)
     both = gaps(*(s - torch.outer(s @ shift, shift) for s in (x, y)))
-    return [(1 - d[:, 0] / d[:, 1].clip(1e-200)).clip(_UNPAIRED) for d in both]
+    return [d[:, 0] / d[:, 1].clip(1e-200) for d in both]
