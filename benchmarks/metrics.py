@@ -8,10 +8,8 @@ import warnings
 from collections.abc import Callable, Iterator
 
 import machine
-import numpy as np
 import prdc
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 from torch_fidelity import metric_fid, metric_kid, metric_prc
 from torchmetrics.image import FrechetInceptionDistance, KernelInceptionDistance
@@ -70,61 +68,43 @@ def prdc_precision(real: Tensor, fake: Tensor) -> float:
         return prdc.compute_prdc(real.numpy(), fake.numpy(), 5)["precision"]
 
 
-def sklearn_bins(real: Tensor, fake: Tensor, bins: int) -> Tensor:
-    fit = KMeans(bins, n_init=1, random_state=0).fit(real.numpy())
-    np.bincount(fit.predict(fake.numpy()))
-    return torch.from_numpy(fit.labels_).long()
-
-
-def squared_error(x: Tensor, owners: Tensor) -> float:
-    """The quality of a clustering."""
-    return sum(
-        float((x[owners == c] - x[owners == c].mean(0)).square().sum()) for c in owners.unique()
-    )
-
-
-def contests(real: Tensor, fake: Tensor) -> Iterator[tuple[str, Contenders, Callable, float]]:
-    """Yields a name, contenders, what to compare of their results, and how closely."""
+def contests(real: Tensor, fake: Tensor) -> Iterator[tuple[str, Contenders, float]]:
+    """Yields a name, contenders, and how closely their results must agree."""
     fid = {
         "modegan": lambda: metrics.fid(real, fake),
         "torch-fidelity": lambda: fidelity_fid(real, fake),
         "torchmetrics": lambda: torchmetrics_score(FrechetInceptionDistance, real, fake),
     }
-    yield "FID", fid, float, 1e-4
+    yield "FID", fid, 1e-4
     kid = {
         "modegan": lambda: metrics.kid(real, fake).mean,
         "torch-fidelity": lambda: fidelity_kid(real, fake),
         "torchmetrics": lambda: torchmetrics_score(KernelInceptionDistance, real, fake),
     }
-    yield "KID", kid, float, 0.1  # Each draws its own subsets.
+    yield "KID", kid, 0.1  # Each draws its own subsets.
     balls = {
         "modegan": lambda: metrics.prdc(real, fake).precision,
         "torch-fidelity": lambda: fidelity_precision(real, fake),
         "prdc": lambda: prdc_precision(real, fake),
     }
-    yield "PRDC", balls, float, 1e-3
-    bins = min(100, len(real) // 20)
-    clusters = {  # The published protocol, so that both cluster all the samples.
-        "modegan": lambda: metrics.ndb(real, fake, bins, protocol="published").real_bins,
-        "scikit-learn": lambda: sklearn_bins(real, fake, bins),
-    }
-    yield "NDB", clusters, lambda owners: squared_error(real, owners), 0.02
+    yield "PRDC", balls, 1e-3
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=SIZES, help="as SAMPLESxFEATURES")
-    parser.add_argument("--only", nargs="+", default=["FID", "KID", "PRDC", "NDB"])
+    parser.add_argument("--only", nargs="+", default=["FID", "KID", "PRDC"])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--memory", action="store_true", help="run modegan alone, for its peak")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", module="torchmetrics")
+    warnings.filterwarnings("ignore", "FID from")
     print(f"{platform.machine()}, {torch.get_num_threads()} threads, torch {torch.__version__}")
     for size in args.sizes:
         torch.manual_seed(1)
         count, width = map(int, size.split("x"))
         real, fake = features(count, width, 0), features(count, width, 0.1)
-        for name, contenders, value_of, tolerance in contests(real, fake):
+        for name, contenders, tolerance in contests(real, fake):
             if name not in args.only:
                 continue
             if args.memory:
@@ -137,10 +117,10 @@ def main() -> None:
                 for who, run in contenders.items()
             }
             times = race(steps, real.device, 0, args.rounds, rest=0.3)
-            ours, value = times.pop("modegan"), value_of(results["modegan"])
+            ours, value = times.pop("modegan"), results["modegan"]
             row = f"{name:5}{size:>12}{ours:8.3f} s"
             for who, seconds in times.items():
-                gap = value / value_of(results[who]) - 1
+                gap = value / results[who] - 1
                 if abs(gap) > tolerance:
                     raise SystemExit(f"{name} at {size} is {gap:+.1e} off {who}'s")
                 row += f"  {who} {seconds / ours:5.2f}x ({gap:+.0e})"

@@ -68,9 +68,11 @@ def score(args: argparse.Namespace) -> None:
     result.summary["notes"] += notes
     text = json.dumps(result.summary, indent=2) if args.json else report.as_text(result.summary)
     encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
-    if args.report:  # After the scores, which a full disk must not cost.
-        report.write(result, args.report)
+    try:  # The scores come first, in case the disk is full. A closed pipe must not cost the report.
+        print(text.encode(encoding, "backslashreplace").decode(encoding), flush=True)
+    finally:
+        if args.report:
+            report.write(result, args.report)
 
 
 def _check(args: argparse.Namespace) -> None:

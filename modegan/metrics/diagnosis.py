@@ -158,6 +158,8 @@ class Diagnosis:
         if unreal or (far.p < _LEANING and far.share > unreached.share):
             worst = outside if unreal and outside.p < far.p else far
             evidence = f"{worst.share:.0%} of the images are unlike the real ones."
+            if spread < 0.75:
+                evidence += f" Diversity is {spread:.2f}, from that or from a partial collapse."
             found = [("poor_quality", evidence, real, fake[worst.marks])]
             if along < _NARROW:
                 evidence = f"Along the data's own directions it varies only {along:.2f} as much."

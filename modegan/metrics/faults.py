@@ -17,7 +17,7 @@ FAULTS = {
     ),
     "lacks_modes": Fault(
         "Lacks modes",
-        "Check that you sample every class, with no truncation. Then train with MMMLoss and `real`.",
+        "Sample every class, with no truncation. If it stays, train with MMMLoss(..., real=real).",
     ),
     "wrong_class": Fault(
         "The wrong class",

@@ -76,7 +76,7 @@ def as_text(summary: dict[str, Any]) -> str:
         f"{counts['real']} real and {counts['fake']} generated; features: {protocol['extractor']}",
         f"resize: {protocol['resize']}; seed {protocol['seed']}; k {protocol['k']};"
         f" {counts['bins']} bins",
-        *(f"Skipped {name}: {reason}" for name, reason in summary["skipped"].items()),
+        *(f"Skipped {name.upper()}: {reason}" for name, reason in summary["skipped"].items()),
     ]
     # A label may hold a terminal's control characters.
     return "\n".join(line if line.isprintable() else repr(line)[1:-1] for line in lines)
@@ -105,7 +105,11 @@ def write(comparison: Comparison, path: Path) -> None:
     )
     page = environment.get_template("report.html").render(
         **comparison.summary,
-        **{name: value for name, value in globals().items() if name.isupper()},
+        SCORES=SCORES,
+        CLASS_SCORES=CLASS_SCORES,
+        FAULTS=FAULTS,
+        MOST_MODES=MOST_MODES,
+        MOST_PICTURED=MOST_PICTURED,
         verdict=_verdict(comparison.summary),
         found=comparison.findings,
         figure=_figure,

@@ -291,3 +291,14 @@ def test_a_full_disk_does_not_cost_the_scores(score, tmp_path, monkeypatch, caps
     with pytest.raises(SystemExit, match=r"cannot write page.html: .* No space"):
         score("real real --features pixels --report page.html")
     assert "Coverage" in capsys.readouterr().out
+
+
+def test_a_closed_pipe_does_not_cost_the_report(score, tmp_path, monkeypatch):
+    def closed(*_, **__):
+        raise BrokenPipeError("Broken pipe")
+
+    two_colours(tmp_path / "real", 1)
+    monkeypatch.setattr("modegan.score.print", closed, raising=False)
+    with pytest.raises(SystemExit, match="Broken pipe"):
+        score("real real --features pixels --report page.html")
+    assert "Copies of real images" in (tmp_path / "page.html").read_text(encoding="utf-8")
