@@ -20,7 +20,8 @@ from PIL import Image
 
 import modegan
 from modegan import functional
-from modegan.metrics import Evaluator, read_image, sources
+from modegan.metrics import Evaluator, read_image
+from modegan.metrics.inputs import sources
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads memory use from /proc")
 heavy = pytest.mark.heavy
@@ -55,7 +56,7 @@ def huge_array(folder):
     with (path := folder / "huge.npy").open("wb") as file:
         header = dict(descr="|u1", fortran_order=False, shape=(2, 60_000, 60_000, 3))
         np.lib.format.write_array_header_1_0(file, header)
-    list(sources.open_source(path).batches)
+    sources.open_source(path)
 
 
 ABSURD = {

@@ -88,7 +88,7 @@ def test_updates_from_several_threads():
     evaluator, batches = Evaluator(network), torch.rand(24, 4, 3, 8, 8).mul(255).byte()
     with ThreadPoolExecutor(4) as pool:
         list(pool.map(lambda i: evaluator.update(batches[i], True, [i] * 4), range(24)))
-    side = evaluator._side("real", local=True)
+    side = evaluator._collect("real", local=True)
     want = network.eval()(batches[[int(i) for i in side.labels[::4]]].flatten(0, 1) / 255)
     torch.testing.assert_close(side.features, want.flatten(1))
 
