@@ -127,8 +127,8 @@ def mmm_parts(fakes, reals, eps=0.01):
         gaps = []
         for energies in haar_energies, channel_energies:
             ours, theirs = (energies(side.view(-1, *fakes[0].shape[1:])) for side in (x, y))
-            ours, theirs = (e + eps**2 * theirs.mean() for e in (ours + eps**2 * theirs, theirs))
-            gaps += [((ours / ours.sum()).log() - (theirs / theirs.sum()).log()).abs() / 2]
+            ours, theirs = (e / e.sum() + eps**2 / len(e) for e in (ours + eps**2 * theirs, theirs))
+            gaps += [(ours / theirs).sqrt().log().abs()]
         alignment = alignment + 8 * huber_hinge(torch.cat(gaps), error).mean()
     strong = [
         (torch.linalg.svdvals(side) ** 2 * eps**2 / ridge).log1p().sum() / 2 + eps**2 * min(y.shape)

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from modegan import MMMLoss
+from modegan.functional import mmm_loss
 
 
 @pytest.fixture(autouse=True)
@@ -42,32 +43,37 @@ def train(generator, critic, batch, term, steps, rates=(2e-3, 2e-3), parts=1):
         own.step(), its.step()
 
 
-def spread_of_a_deaf_generator(weight, size, parts):
-    """It starts with exactly equal outputs for a class, where the loss alone has no gradient."""
+def spreads(mmm, size, parts):
+    """Over the data's, by direction. Outputs start exactly equal, where MMM has no gradient."""
     torch.manual_seed(0)
-    means, basis, mmm = torch.randn(4, 48), torch.randn(8, 48) / 8**0.5, MMMLoss()
-    generator, critic = perceptron(4 + 8, 48), perceptron(4 + 48, 1)
-    generator[0].weight.data[:, 4:] = 0
+    means, basis = torch.randn(4, 48), torch.randn(8, 48) / 8**0.5
+    generator, critic = nn.Linear(4 + 8, 48), perceptron(4 + 48, 1)
+    generator.weight.data[:, 4:] = 0
 
     def batch(n=size):
         labels = torch.randint(4, (n // 2,)).repeat(2)
         condition = F.one_hot(labels, 4).float()
-        fake = generator(torch.cat([condition, 0.1 * torch.randn(n, 8)], 1))
+        fake = generator(torch.cat([condition, torch.randn(n, 8)], 1))
         return condition, fake, means[labels] + 0.5 * torch.randn(n, 8) @ basis
 
     def term(condition, fake, real):
         labels = condition.argmax(1)
-        return weight and weight * mmm(fake, labels, real=real, real_labels=labels)
+        return 2 * mmm(fake, labels, real=real, real_labels=labels) if mmm else 0
 
     train(generator, critic, batch, term, 300, parts=parts)
     fake, real = (torch.linalg.svdvals(torch.sub(*x.chunk(2)))[:8] for x in batch(2000)[1:])
-    return (fake / real).log().mean().exp()
+    return fake / real
 
 
-@pytest.mark.parametrize("size, parts", [(32, 1), (8, 4)])
-def test_a_generator_learns_to_use_its_noise(size, parts):
-    assert spread_of_a_deaf_generator(0, size, parts) < 0.4
-    assert 0.7 < spread_of_a_deaf_generator(2, size, parts) < 1.3
+@pytest.mark.parametrize(
+    "make, size, parts, least",
+    [(MMMLoss, 32, 1, 0.7), (MMMLoss, 8, 4, 0.7), (lambda: mmm_loss, 32, 1, 0.5)],
+)
+def test_a_generator_learns_to_use_its_noise(make, size, parts, least):
+    """With no memory, the loss stops at a wider margin."""
+    assert spreads(None, size, parts).min() < 0.4
+    cured = spreads(make(), size, parts)
+    assert cured.min() > least and cured.log().mean().exp() < 1.3
 
 
 def test_dropped_modes_come_back():

@@ -113,7 +113,7 @@ def trained(calls=70):
 def call(loss, n=16):
     labels = torch.arange(n) % 4
     return value_and_gradient(
-        partial(loss, labels=labels, real=photos(n), real_labels=labels), photos(n) / 2
+        partial(loss, labels=labels, real=photos(n), real_labels=labels), photos(n).double() / 2
     )
 
 

@@ -131,9 +131,8 @@ def spread_and_alignment(
 
 def _log_ratios(own: Tensor, wanted: Tensor, eps: float) -> Tensor:
     """Compares the shares of two lists of energies. A collapsed generator gets the data's."""
-    floor = eps**2 * wanted.mean() + TINY
-    own, wanted = own + eps**2 * wanted + floor, wanted + floor
-    return ((own / own.sum()).log() - (wanted / wanted.sum()).log()) / 2
+    own, wanted, floor = own + eps**2 * wanted + TINY, wanted + TINY, eps**2 / wanted.shape[0]
+    return ((own / own.sum() + floor).log() - (wanted / wanted.sum() + floor).log()) / 2
 
 
 def _channel_energies(x: Tensor) -> Tensor:
