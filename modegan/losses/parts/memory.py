@@ -16,10 +16,18 @@ class Recall:
 
     def __call__(self, name: str, *shape: int) -> Tensor:
         """Returns zeros if nothing of that shape was kept."""
+        old = self.tensor(name, *shape)
+        if torch.compiler.is_compiling():
+            # A compiled backward pass would repeat cheap steps from the buffer, which has changed
+            # by then. This copies it by an op that is not repeated.
+            return old[None].cumsum(0)[0]
+        return old
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
         old = self.stored.get(name)
-        return (
-            self.like.new_zeros(shape) if old is None or old.shape != shape else old.to(self.like)
-        )
+        if old is None or old.shape != shape:
+            return self.like.new_zeros(shape)
+        return old.to(self.like)
 
     def keep(self, name: str, value: Tensor) -> Tensor:
         self.changes[name] = value.detach()
@@ -39,7 +47,7 @@ class Memory(nn.Module):
     def store(self, recall: Recall, finite: Tensor) -> None:
         """Writes in place, as CUDA graphs need. A batch that is not `finite` changes nothing."""
         for name, value in recall.changes.items():
-            old = recall(name, *value.shape)
+            old = recall.tensor(name, *value.shape)
             if old is not recall.stored.get(name):
                 with torch.inference_mode(False):
                     self._buffers[name] = old = old.clone()
