@@ -1,6 +1,7 @@
 """Metrics that show collapse. They take tensors or arrays of features, the real ones first."""
 
 import importlib
+import sys
 from typing import TYPE_CHECKING, Any
 
 from modegan.metrics.checks import TooFewSamples
@@ -44,6 +45,10 @@ _NEED_EXTRA = {
     "find_images": "inputs.folders",
     "read_image": "inputs.image_files",
 }
+
+# Pickles of 0.2.0 look for the public names in these modules.
+for _old in "bins", "confidence", "frechet", "kernel", "neighbours", "samples", "sources", "spread":
+    sys.modules[f"{__name__}.{_old}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:

@@ -14,9 +14,9 @@ import torch
 
 from modegan.metrics import two_sample
 from modegan.metrics.checks import TooFewSamples
+from modegan.metrics.distances import nearest
 from modegan.metrics.faults import FAULTS, Finding
 from modegan.metrics.feature_set import Pair
-from modegan.metrics.neighbours import nearest
 from modegan.metrics.ordering import shuffled
 from modegan.metrics.scores.ndb import ndb
 from modegan.metrics.scores.prdc import COPY, PRDC

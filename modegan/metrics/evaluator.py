@@ -17,7 +17,7 @@ from torch import Tensor
 from torchmetrics import Metric
 from tqdm import tqdm
 
-from modegan.metrics import extractors, report, statistics_file
+from modegan.metrics import extractors, migration, report, statistics_file
 from modegan.metrics.checks import Array, as_labels, as_samples, as_tensor, check_count
 from modegan.metrics.comparison import METRICS, ONE_SET, Comparison, Settings
 from modegan.metrics.feature_set import FeatureSet, Pair
@@ -82,6 +82,9 @@ class Evaluator(Metric):
         for side in self._logs:
             self.add_state(f"{side}_features", [], "cat")
             self.add_state(f"{side}_labels", [], "cat")  # As bytes: a line of JSON for each.
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migration.upgrade(state))
 
     @metric
     def update(

@@ -11,10 +11,10 @@ import torch
 
 from modegan.metrics.classes import members
 from modegan.metrics.comparison import Comparison
+from modegan.metrics.distances import nearest
 from modegan.metrics.faults import FAULTS
 from modegan.metrics.feature_set import FeatureSet
 from modegan.metrics.files import Path, atomic_write
-from modegan.metrics.neighbours import nearest
 from modegan.metrics.ordering import keys, shuffled
 from modegan.metrics.scores.prdc import COPY
 from modegan.metrics.two_sample import uneven

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from modegan.metrics.neighbours import nearest
+from modegan.metrics.distances import nearest
 from modegan.metrics.scores.diversity import diversity
 
 _TAIL = 0.98  # A value is extreme if it is beyond this quantile of the other set's.

@@ -6,6 +6,7 @@ its edge that rounding could decide is done again in float64.
 
 import math
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +16,7 @@ from modegan.metrics.checks import (
     as_pair,
     check_count,
 )
-from modegan.metrics.neighbours import TILE, Points
+from modegan.metrics.distances import TILE, Points
 from modegan.metrics.numerics import fast_dtype, mean_of, metric, spans
 
 COPY = 1 / 3  # A fake within this share of a real sample's radius counts as its copy.
@@ -37,6 +38,9 @@ class PRDC:
     copied: float
     depths: Tensor = field(compare=False, repr=False)
     real_depths: Tensor = field(compare=False, repr=False)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"real_depths": torch.empty(0)} | state)  # Pickles of 0.2.0 lack it.
 
 
 @metric
