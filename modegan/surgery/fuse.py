@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from modegan.functional import pixel_norm
 from modegan.layers.equalized import EqualizedConv2d
 from modegan.layers.normalization import PixelNorm
-from modegan.surgery import callers
+from modegan.surgery import callers, internals
 from modegan.surgery.mode import Hooks, current
 from modegan.surgery.modules import check_model, kind
 from modegan.surgery.report import Report
@@ -30,6 +30,8 @@ def fuse(model: nn.Module, *, plain_convs: bool = True) -> Report:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model must not be TorchScript, got {type(model).__name__}")
     report = Report("No pair yet. They are found as the model runs, without torch.compile.")
+    if not internals.available():
+        report = Report(f"The model runs unfused on torch {torch.__version__}.")
     pixel_norms = any(kind(module) in (PixelNorm, FusedPixelNorm) for module in model.modules())
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):

@@ -6,12 +6,13 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode, _get_current_function_mode
+from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from modegan.ops.tracing import is_exporting
 from modegan.surgery import compiled, eager
 from modegan.surgery.callers import PADDINGS
+from modegan.surgery.internals import available, innermost_mode
 from modegan.surgery.pairs import RULES
 
 # These open ways to change a tensor or its gradient that version counters do not show.
@@ -78,25 +79,28 @@ class Fusion(TorchFunctionMode):
 
 
 def current() -> Fusion | None:
-    mode = _get_current_function_mode()
+    mode = innermost_mode()
     return mode if isinstance(mode, Fusion) and mode.is_active() else None
 
 
 @cache
-def _prepare_compiler() -> None:
-    """This imports Dynamo, which `import modegan` should not wait for."""
+def _prepare_compiler() -> bool:
+    """Registers the mode with Dynamo, and returns whether this PyTorch can run it."""
+    if not available():
+        return False
     torch.compiler.allow_in_graph([compiled.mark, compiled.choose])
     # Dynamo inlines the mode. It must not also compile it for each call at a graph break.
     frames: Any = torch._dynamo.eval_frame
     skip = frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP)
     frames.set_code_exec_strategy(Fusion.__torch_function__.__code__, skip)
+    return True
 
 
 class Hooks:
     """All that `fuse` adds to a module. Pickles name this class and its methods."""
 
     def __init__(self, module: nn.Module, block: bool) -> None:
-        _prepare_compiler()
+        self.enabled = _prepare_compiler()
         self.plain_convs = self.pixel_norms = False
         # Dynamo can only leave a mode open if it existed before tracing began.
         self.traced = Fusion(self, None)
@@ -110,10 +114,11 @@ class Hooks:
             self.handles = [module.register_forward_hook(self.show_padding, prepend=True)]
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        _prepare_compiler()
-        vars(self).update(state)
+        vars(self).update(state, enabled=_prepare_compiler())
 
     def enter(self, module: nn.Module, args: Any) -> None:
+        if not self.enabled:
+            return
         # An exported graph keeps the model's own calls, so that it runs without modegan.
         if current() or is_exporting() or torch.jit.is_tracing():  # type: ignore[attr-defined]
             return
@@ -125,7 +130,7 @@ class Hooks:
         allow(lambda: self.traced.__enter__())
 
     def leave(self, module: nn.Module, args: Any, output: Any) -> None:
-        mode = _get_current_function_mode()
+        mode = innermost_mode()
         if isinstance(mode, Fusion) and mode.owner is self:
             mode.__exit__(None, None, None)
 

@@ -8,7 +8,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 # PyTorch has no public way to list hooks.
-_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 # These only compute the weight before a call.
 _WEIGHT_HOOKS = (SpectralNorm, WeightNorm, BasePruningMethod)
 
@@ -25,8 +25,8 @@ def kind(module: nn.Module) -> type[nn.Module]:
 
 def intercepted(module: nn.Module) -> bool:
     """Whether a hook, a compiler or a `forward` of this one instance sees the module's calls."""
-    tables = [getattr(module, name) for name in _TABLES]
-    tables += [getattr(registry, f"_global{name}") for name in _TABLES]
+    tables = [getattr(module, name) for name in HOOK_TABLES]
+    tables += [getattr(registry, f"_global{name}") for name in HOOK_TABLES]
     hooks = (h for table in tables for h in table.values() if not isinstance(h, _WEIGHT_HOOKS))
     foreign = any(getattr(hook, "__module__", "") != "modegan.surgery.mode" for hook in hooks)
     return foreign or "forward" in vars(module) or module._compiled_call_impl is not None
