@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from modegan.layers.resize_conv import ResizeConv2d
 from modegan.layers.spectral import Scaled
 from modegan.ops import tracing
-from modegan.ops.library import build_info
 from modegan.ops.resize_conv import resize_conv2d
+from modegan.ops.resize_conv_cost import beats_plain_conv
 from modegan.ops.tensors import widen
 
 Self = TypeVar("Self", bound="_Equalized")
 _SMALL = 0.3  # Of the stored deviation. Initialisers for plain layers give less.
-_X86 = build_info().cpu in ("avx2", "avx512")
 
 
 def _deviation(weight: Tensor) -> float:
@@ -74,17 +73,18 @@ class _Equalized(Scaled):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _scaled(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _scaled(self, x: Tensor, on_weight: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the input, the weight and the bias, with the scale on one of the first two."""
         weight, bias = self.weight, self.bias
         if bias is not None and self.lr_multiplier != 1:
             bias = bias * self.lr_multiplier
         if self.has_spectral_norm() or self.scale == 1:
             return x, weight, bias
-        if tracing.are_plain([x, weight]):
+        if tracing.are_plain([weight] if on_weight else [x, weight]):
             self._check(weight)
             # Scaling the smaller one is less work. In half types, a scaled input could underflow.
-            if _is_float32(x) and not torch.compiler.is_compiling() and x.numel() < weight.numel():
+            may_choose = not (on_weight or torch.compiler.is_compiling())
+            if may_choose and _is_float32(x) and x.numel() < weight.numel():
                 return x * self.scale, weight, bias
         return x, weight * self.scale, bias
 
@@ -149,26 +149,20 @@ class EqualizedConv2d(_Equalized, nn.Conv2d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._suits_winograd(input):
-            return resize_conv2d(*self._scaled(input), scale_factor=1)
-        return self._conv_forward(*self._scaled(input))
-
-    def _suits_winograd(self, x: Tensor) -> bool:
-        """Whether resize-conv's CPU kernel, with no upsampling, beats PyTorch's convolution."""
-        return (
-            min(self.in_channels, self.out_channels) >= 32
-            and self.kernel_size == (3, 3)
-            and self.padding in ((1, 1), "same")
+        x, weight, bias = self._scaled(input)
+        if (
+            self.padding in ((1, 1), "same")
             and (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
             and self.padding_mode == "zeros"
-            and _X86
             and tracing.are_plain([x])
-            and x.is_cpu
-            and _is_float32(x)
-            and x.dim() == 4
-            and min(x.shape[2], x.shape[3]) >= 4
-            and x.shape[0] * x.shape[2] * x.shape[3] >= 256
-        )
+            and beats_plain_conv(x, weight)
+        ):
+            return resize_conv2d(x, weight, bias, scale_factor=1)
+        return self._conv_forward(x, weight, bias)
+
+    def forward_as_conv2d(self, input: Tensor) -> Tensor:
+        """The same result from `nn.Conv2d`'s own calls, which get `input` itself, unscaled."""
+        return self._conv_forward(*self._scaled(input, on_weight=True))
 
 
 class EqualizedResizeConv2d(_Equalized, ResizeConv2d):

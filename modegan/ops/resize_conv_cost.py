@@ -1,13 +1,17 @@
-"""Estimates whether resize-conv's CUDA routes beat PyTorch's upsampling and convolution.
+"""Estimates whether resize-conv's kernels beat PyTorch's upsampling and convolution.
 
-Times are picoseconds for one pass on an H100, from its data sheet and the kernels' instruction
+CUDA times are picoseconds for one pass on an H100, from its data sheet and the kernels' instruction
 counts. Work that both sides do is left out, and PyTorch's kernels are taken to waste nothing.
 """
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from modegan.ops.library import build_info
+
+_X86 = build_info().cpu in ("avx2", "avx512")
 _BYTE = 1 / 3  # 3 TB/s.
 _INSTRUCTION = 1 / 29  # 132 multiprocessors of 128 lanes, at 1.7 GHz.
 _PRODUCT_PER_BYTE = 1 / 600  # 150 T multiply-adds a second in TF32, and twice that in half types.
@@ -32,3 +36,21 @@ def is_faster(x: Tensor, weight: Tensor, _: Tensor | None, scale: int, *options:
         per_pair = 2 * taps * element
     pixels = x.shape[0] * x.shape[2] * x.shape[3]
     return scale > 1 and pixels * (stock - per_pixel) > pairs * per_pair + _OVERHEAD
+
+
+def beats_plain_conv(x: Tensor, weight: Tensor) -> bool:
+    """Whether the CPU's Winograd kernel beats a same-size convolution with no upsampling."""
+    return (
+        _X86
+        and x.is_cpu
+        and x.dtype == torch.float32
+        and not torch.is_autocast_enabled("cpu")
+        and x.dim() == 4
+        and weight.shape[2:] == (3, 3)
+        and weight.shape[1] >= 32
+        and not 8 < weight.shape[0] < 32
+        and min(x.shape[2], x.shape[3]) >= 4
+        and x.shape[0] * x.shape[2] * x.shape[3] >= 256
+        # For other strides, the two could choose different layouts for the output.
+        and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
+    )

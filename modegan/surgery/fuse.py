@@ -74,11 +74,9 @@ class FusedEqualizedConv2d(EqualizedConv2d):
     takes_record_of = "upsampling"
 
     def forward(self, input: Tensor) -> Tensor:
-        if not ((mode := current()) and mode.is_upsampled(input)):
-            return super().forward(input)
-        # The layer puts its scale on the input or on the weight. An input of 1 catches either.
-        scale, weight, bias = self._scaled(next(self.parameters()).new_ones(()))
-        return self._conv_forward(input, weight * scale, bias)
+        if (mode := current()) and mode.is_upsampled(input):
+            return self.forward_as_conv2d(input)
+        return super().forward(input)
 
 
 def _adopt(module: nn.Module) -> None:

@@ -13,10 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from modegan.functional import pixel_norm, resize_conv2d
-from modegan.ops.library import build_info
+from modegan.ops.resize_conv_cost import beats_plain_conv
 from modegan.surgery.report import Skip
-
-_X86 = build_info().cpu in ("avx2", "avx512")
 
 
 class Origin(NamedTuple):
@@ -107,7 +105,7 @@ def _conv2d(
     dilation: Any = 1,
     groups: int = 1,
 ) -> Pair | None:
-    if origin.scale == 1 and not _wins(origin.source, weight):
+    if origin.scale == 1 and not beats_plain_conv(origin.source, weight):
         return None
     if (_per_axis(stride), _per_axis(dilation), groups) != ((1, 1), (1, 1), 1):
         raise Skip("the convolution has a stride, a dilation or groups")
@@ -128,24 +126,6 @@ def _conv2d(
     )
     parameters = (weight,) if bias is None else (weight, bias)
     return Pair(fused, partial(F.conv2d, padding=padding), parameters)
-
-
-def _wins(x: Tensor, weight: Tensor) -> bool:
-    """Whether the kernel beats PyTorch's convolution even with no upsampling to save."""
-    return (
-        _X86
-        and x.is_cpu
-        and x.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
-        and x.dim() == 4
-        and weight.shape[2:] == (3, 3)
-        and weight.shape[1] >= 32
-        and not 8 < weight.shape[0] < 32
-        and min(x.shape[2], x.shape[3]) >= 4
-        and x.shape[0] * x.shape[2] * x.shape[3] >= 256
-        # For other strides, the two could choose different layouts for the output.
-        and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
-    )
 
 
 def _pixel_norm(origin: Origin, eps: float, negative_slope: float | None) -> Pair:

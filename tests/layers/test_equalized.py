@@ -115,9 +115,11 @@ def test_weight_norm_changes_nothing_at_first(make, shape, plain):
 @pytest.mark.parametrize(
     "options", [{}, {"stride": 2}, {"dilation": 2}, {"padding_mode": "reflect"}]
 )
-def test_a_wide_equalized_conv_equals_pytorchs(options, device):
-    layer, x = modegan.EqualizedConv2d(32, 40, 3, padding=1, **options), torch.randn(4, 32, 9, 8)
-    stock = nn.Conv2d(32, 40, 3, padding=1, **options).double()
+@pytest.mark.parametrize("outputs", [4, 40])
+def test_a_wide_equalized_conv_equals_pytorchs(outputs, options, device):
+    layer = modegan.EqualizedConv2d(32, outputs, 3, padding=1, **options)
+    x = torch.randn(4, 32, 9, 8)
+    stock = nn.Conv2d(32, outputs, 3, padding=1, **options).double()
     stock.load_state_dict({"weight": layer.weight * layer.scale, "bias": layer.bias.data.normal_()})
     with Calls() as calls:
         assert_near(layer(x), stock(x.double()), 2e-6)
