@@ -1,23 +1,20 @@
 """Checkpoints: one file with a run's settings and state, replaced only by a whole one."""
 
-import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
 import torch
 
+from modegan.metrics import atomic_write
+
 VERSION = 1
 
 
 def write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
     """A kill at any moment leaves the old file or the new one."""
-    draft = path.with_name(f".{path.name}.part")
-    with draft.open("wb") as file:
+    with atomic_write(path) as file:
         fill(file)
-        file.flush()
-        os.fsync(file.fileno())
-    draft.replace(path)
 
 
 def save(path: Path, settings: dict[str, Any], state: dict[str, Any]) -> None:
