@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from modegan import build_info, functional
+from modegan import build_info, functional, use_kernels
 from modegan.ops import library
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.float16]
@@ -137,6 +137,15 @@ LARGE = [
     stddev("batch", (37, 17, 9, 7)),
     seeking("large", (5, 3, 41, 47), 4),
 ]
+
+
+@contextlib.contextmanager
+def reference_only():
+    before = use_kernels(False)
+    try:
+        yield
+    finally:
+        use_kernels(before)
 
 
 @contextlib.contextmanager

@@ -4,7 +4,7 @@ import emulator
 import hypothesis
 import pytest
 import torch
-from cases import instruction_set
+from cases import instruction_set, reference_only
 
 from modegan import build_info
 from modegan.ops import dispatch, library
@@ -74,7 +74,7 @@ def device(request):
 def path(request, device):
     others = {
         "emulator": emulator.active,
-        "reference": dispatch.reference_only,
+        "reference": reference_only,
         "kernels": contextlib.nullcontext,
     }
     with others[request.param]() if request.param in others else instruction_set(request.param):

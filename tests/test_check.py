@@ -4,6 +4,7 @@ import sys
 
 import emulator
 import pytest
+from cases import reference_only
 
 from modegan import __main__ as command
 from modegan import check
@@ -44,7 +45,7 @@ def test_a_wrong_derivative_fails(factor, monkeypatch, capsys):
     right = kernel.gradient
     monkeypatch.setattr(kernel, "gradient", lambda *args: [factor * right(*args)[0]])
     monkeypatch.setattr(check, "OPS", {"pixel_norm": dispatch.OPS["pixel_norm"]})
-    with dispatch.reference_only():  # The command tests the kernels even while they are off.
+    with reference_only():  # The command tests the kernels even while they are off.
         assert run(monkeypatch) == 1
     assert "mismatches" in capsys.readouterr().out
 

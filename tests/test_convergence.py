@@ -3,10 +3,10 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from cases import reference_only
 from torch import nn
 
 import modegan
-from modegan.ops import dispatch
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -59,6 +59,6 @@ def train(steps):
 
 def test_native_and_reference_train_alike():
     history, weights = train(60)
-    with dispatch.reference_only():
+    with reference_only():
         torch.testing.assert_close((history, weights), train(60), rtol=1e-6, atol=1e-6)
     assert history[-5:, 2].mean() < 0.6 * history[:5, 2].mean()

@@ -3,8 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,15 +37,6 @@ def use_kernels(enabled: bool) -> bool:
         raise TypeError(f"enabled must be True or False, got {enabled!r}")
     before, _enabled = _enabled, enabled
     return before
-
-
-@contextmanager
-def reference_only() -> Iterator[None]:
-    before = use_kernels(False)
-    try:
-        yield
-    finally:
-        use_kernels(before)
 
 
 @dataclass

@@ -5,12 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from modegan.metrics.checks import (
-    Array,
-    TooFewSamples,
-    as_labels,
-    as_pair,
-)
+from modegan.metrics.checks import Array, TooFewSamples, as_labels, as_pair
 from modegan.metrics.classes import members
 from modegan.metrics.numerics import chunks, mean_of, metric
 

@@ -6,10 +6,7 @@ import warnings
 import torch
 from torch import Tensor
 
-from modegan.metrics.checks import (
-    Array,
-    as_pair,
-)
+from modegan.metrics.checks import Array, as_pair
 from modegan.metrics.numerics import fast_dtype, mean_of, metric, spans
 from modegan.metrics.ordering import order_of
 

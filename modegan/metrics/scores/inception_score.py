@@ -3,11 +3,7 @@
 import torch
 from torch.special import entr
 
-from modegan.metrics.checks import (
-    Array,
-    as_samples,
-    check_count,
-)
+from modegan.metrics.checks import Array, as_samples, check_count
 from modegan.metrics.numerics import metric
 from modegan.metrics.ordering import shuffled
 from modegan.metrics.scores.kid import Estimate

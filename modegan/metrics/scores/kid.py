@@ -7,11 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from modegan.metrics.checks import (
-    Array,
-    as_pair,
-    check_count,
-)
+from modegan.metrics.checks import Array, as_pair, check_count
 from modegan.metrics.numerics import fast_dtype, metric, spans
 from modegan.metrics.ordering import order_of
 

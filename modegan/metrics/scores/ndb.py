@@ -9,11 +9,7 @@ import torch
 from torch import Tensor
 from torch.special import entr
 
-from modegan.metrics.checks import (
-    Array,
-    as_pair,
-    check_count,
-)
+from modegan.metrics.checks import Array, as_pair, check_count
 from modegan.metrics.numerics import chunks, fast_dtype, mean_of, metric
 from modegan.metrics.ordering import keys
 

@@ -11,11 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from modegan.metrics.checks import (
-    Array,
-    as_pair,
-    check_count,
-)
+from modegan.metrics.checks import Array, as_pair, check_count
 from modegan.metrics.distances import TILE, Points
 from modegan.metrics.numerics import fast_dtype, mean_of, metric, spans
 
