@@ -17,7 +17,7 @@ from torch.utils.checkpoint import checkpoint
 
 import modegan
 
-STORED = Path(__file__).parent / "stored" / "layers-0.1.pt"
+STORED = Path(__file__).parents[1] / "stored" / "layers-0.1.pt"
 FIRST_ORDER = [Layers, Wide, Seeking, Mmm]
 BATCH = torch.export.Dim("batch", min=2)
 

@@ -1,30 +1,13 @@
-"""The quickstart, its data and its scores, and the benchmark's peers."""
+"""The quickstart, its data and its scores."""
 
-import gzip
-import platform
 import sys
 
-import numpy as np
 import pytest
 import quickstart
-import run
 import torch
 from common import data, report
+from idx_files import write_idx
 from PIL import Image
-
-
-def write_idx(folder, pack):
-    arrays = {
-        "images-idx3": np.arange(16 * 28 * 28).reshape(16, 28, 28),
-        "labels-idx1": np.arange(16) % 2 * 5,
-    }
-    for name, array in arrays.items():
-        raw = (
-            np.array([0x800 + array.ndim, *array.shape], ">u4").tobytes()
-            + array.astype("u1").tobytes()
-        )
-        path = folder / f"train-{name}-ubyte{'.gz' * pack}"
-        path.write_bytes(gzip.compress(raw) if pack else raw)
 
 
 def write_images(root, count):
@@ -70,22 +53,3 @@ def test_scores_by_hand():
     assert report.diversity([real], [real / 4]) == pytest.approx(0.25)
     assert report.coverage([real], [fake], k=1) == 0.5
     assert report.modes_found(real[None], [fake]) == 1
-
-
-@pytest.mark.parametrize("step", run.STEPS)
-def test_the_benchmark_runs_and_its_peers_compute_the_same(step, tmp_path, monkeypatch, capsys):
-    options = f"--only tiny --step {step} --rounds 2 --seconds 0 --out {tmp_path}"
-    monkeypatch.setattr(sys, "argv", ["run", *options.split()])
-    monkeypatch.setattr(run, "take_turns", lambda steps, *_: dict.fromkeys(steps, (1.0, 1.0)))
-    monkeypatch.setattr(run.machine, "describe", lambda *_: {"flops": 1, "bandwidth": 1})
-    run.main()  # It exits if a contender disagrees.
-    assert capsys.readouterr().out.count(", tiny | 1.00x (1.00x)") == 8
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it reads Linux's own accounts")
-def test_the_benchmark_counts_memory_at_its_peak():
-    def allocate():
-        torch.ones(50_000_000)
-        return torch.ones(10_000_000), torch.ones(20_000_000)
-
-    assert run.machine.peak_bytes(allocate, torch.device("cpu")) == pytest.approx(2e8, rel=0.1)

@@ -16,7 +16,7 @@ from common.loop import Loop
 from papers import fabric_dcgan, mmmgan, pgcgan, sample, ss_sagan
 from PIL import Image
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 SMALL = "--width 2 --size 16 --scored 8 --keep 8 6"
 GROWING = f"{SMALL} --phase 4"
 

@@ -15,7 +15,7 @@ import torch
 import modegan
 from modegan.ops import dispatch, library
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PROGRAM = """
 import sys, torch
 before = set(sys.modules)

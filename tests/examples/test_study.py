@@ -9,8 +9,8 @@ import pytest
 import scipy.linalg
 import torch
 import torch.nn.functional as F
+from idx_files import write_idx
 from study import benches, methods, run, tasks
-from test_examples import write_idx
 
 
 def test_the_study_runs_and_resumes(tmp_path, monkeypatch, capsys):

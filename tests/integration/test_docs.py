@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 import modegan
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "examples/papers/README.md"]
 
 
