@@ -29,7 +29,7 @@ def _warn_if_small(weight: Tensor, lr_multiplier: float) -> bool:
     """Warns of weights on a plain layer's scale, and returns whether they are small or zero."""
     if weight.is_meta or not weight.numel() or not tracing.may_synchronize(weight.device):
         return False
-    # A right draw falls under this limit less than once in 10,000 times, however few its weights.
+    # A correct initialisation is under this limit with probability below 1e-4, at any size.
     deviation, limit = _deviation(weight), _SMALL * 1e-4 ** (1 / weight.numel()) / lr_multiplier
     if 0 < deviation < limit:
         warnings.warn(
@@ -89,9 +89,9 @@ class _Equalized(Scaled):
         return x, weight * self.scale, bias
 
     def _check(self, weight: Tensor) -> None:
-        """Looks at the values, since a write through `.data` leaves no other trace.
+        """Warns of small weights. It reads them, since a write through `.data` leaves no trace.
 
-        On a GPU that makes the host wait, so after 100 calls only every 100th call looks.
+        On a GPU that synchronises, so after 100 calls only every 100th call checks.
         """
         if torch.compiler.is_dynamo_compiling():
             if isinstance(weight, nn.Parameter):

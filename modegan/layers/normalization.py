@@ -51,7 +51,7 @@ class _Standardize(nn.BatchNorm2d):
 
 
 def _count_batch(norm: nn.BatchNorm2d) -> float:
-    """Counts a batch, and returns its share of the running statistics."""
+    """Counts a batch, and returns the momentum for the running statistics."""
     assert norm.num_batches_tracked is not None
     norm.num_batches_tracked.add_(1)
     return 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum

@@ -76,6 +76,6 @@ def over_scales(losses: list[Tensor], reduction: str) -> Tensor:
 
 
 def empty_batch_loss(scales: list[list[Tensor]], reduction: str) -> Tensor:
-    """No conditions, no loss: zero, or no values, attached to the graph."""
+    """The loss of an empty batch, attached to the graph: zero, or empty if not reduced."""
     nothing = torch.cat([x.flatten().to(wide_dtype(x)) for scale in scales for x in scale])
     return nothing if reduction == "none" else nothing.sum()

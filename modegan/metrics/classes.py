@@ -12,7 +12,7 @@ T = TypeVar("T")
 
 
 def members(labels: Iterable[T]) -> dict[T, list[int]]:
-    """The places at which each label stands."""
+    """The indices of each label."""
     places = defaultdict(list)
     for place, label in enumerate(labels):
         places[label].append(place)
@@ -20,7 +20,7 @@ def members(labels: Iterable[T]) -> dict[T, list[int]]:
 
 
 def stratified(labels: Sequence[Any], order: Iterable[int], count: int) -> np.ndarray:
-    """Marks `count` places, with each label in proportion. `order` is a shuffle of the places."""
+    """The mask of a stratified sample of size `count`. `order` is a shuffle of the indices."""
     by_label = sorted(order, key=lambda place: repr(labels[place]))
     marks = np.zeros(len(labels), bool)
     marks[by_label] = np.diff(np.arange(len(labels) + 1) * count // len(labels)) > 0

@@ -141,7 +141,7 @@ class Comparison:
             return self._score(names, part, part, bins).values
 
         floor |= of_part(real, [name for name in names if name in ONE_SET])
-        if m > n:  # These grow with the count, so the real ones are scaled as the fakes' grow.
+        if m > n:  # IS and Vendi grow with the count: extrapolate by the fakes' growth from n to m.
             growing: list[str] = [name for name in ("is", "vendi") if name in floor]
             whole, part = self._score(growing, fake, fake, bins).values, of_part(fake, growing)
             floor |= {name: floor[name] * whole[name] / part[name] for name in growing}

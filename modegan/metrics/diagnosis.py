@@ -23,7 +23,7 @@ from modegan.metrics.scores.prdc import COPY, PRDC
 from modegan.metrics.two_sample import Excess, beyond, excess, normal_p, rank_z
 
 _LEAST, _MOST = 10, 1000  # Samples of a side in one test.
-_LEVEL = 0.0015  # The p-value for a difference in the whole set. The classes share as much again.
+_LEVEL = 0.0015  # The significance level for the whole set. Each of c classes gets _LEVEL / c.
 _LEANING = 0.02  # The p-value at which a symptom can name a difference that has been found.
 _COLLAPSED, _COLLAPSED_INPUT = 0.4, 0.15  # Diversity. One input's outputs share most of an image.
 _REPEAT = 0.25  # Of the median distance from a real sample to its nearest neighbour.
@@ -59,7 +59,7 @@ class Diagnosis:
         real, fake, findings = self.real, self.fake, []
         if self.pair.classes:
             a, b = (np.bincount(codes, minlength=len(self.names)) for codes in self.codes)
-            # By Good and Turing, chance leaves out as much as the classes that were drawn once.
+            # Good-Turing: the share that chance misses is about that of the classes drawn once.
             if excess(b[self.codes[0]] == 0, b[self.codes[1]] == 1).p < _LEVEL:
                 for name in filter(None, (self.names[code] for code in (b == 0).nonzero()[0])):
                     rows = self.pair.real_rows[name]
@@ -132,7 +132,7 @@ class Diagnosis:
         x, y = self.pair.x[real].double(), self.pair.y[fake].double()
         of_x, of_y = two_sample.discriminant(x, y)
         outside, unreached = beyond(of_y, of_x), beyond(-of_x, -of_y)
-        # Each sample's score depends on the others' sides, which doubles the statistic's variance.
+        # Leave-one-out scores are correlated, which doubles the statistic's variance.
         separation = rank_z(of_y, of_x) / math.sqrt(2)
         far = beyond(*(gaps[:, 0] for gaps in reversed(two_sample.gaps(x, y))))
         wider = -rank_z(*two_sample.radii(x, y))
@@ -146,7 +146,7 @@ class Diagnosis:
         widened = spread > 1.05 and along - 1 > (spread - 1) / 2
         if widened and normal_p(wider) < _LEANING and separation < 1:
             return [("too_much_spread", f"It varies {spread:.2f} times as much.", real, fake)]
-        # Fakes from a part of the modes look fake too, but far less than the rest looks real.
+        # Dropped modes also put some fakes outside, but leave far more real samples unreached.
         unreal = outside.p < _LEANING and outside.share > 0.55 * unreached.share
         if wrong.p < _LEANING:
             if unreal:  # Poor images are misread too, but other classes do not explain them.
@@ -195,7 +195,7 @@ class Diagnosis:
         return beyond(of_y, of_x).share
 
     def _of_bins(self, real: Rows, fake: Rows, level: float) -> Iterator[Symptom]:
-        """In large sets, NDB's bins show modes that are too rare for a sample to."""
+        """In large sets, NDB's bins find modes that are too rare to show in a subsample."""
         if min(len(real), len(fake)) <= _MOST:
             return
         bins = ndb(self.pair.x[real], self.pair.y[fake], seed=self.seed)

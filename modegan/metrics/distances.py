@@ -11,7 +11,7 @@ TILE = 2048
 
 
 class Points:
-    """Samples, seen from a centre near them so that products of them cancel less."""
+    """Samples and a centre near them, which is subtracted to reduce cancellation."""
 
     def __init__(self, x: Tensor, centre: Tensor) -> None:
         self.x, self.centre = x, centre.float()

@@ -28,7 +28,8 @@ from modegan.metrics.numerics import metric
 from modegan.metrics.ordering import keys
 from modegan.metrics.scores.fid import gaussian
 
-# Evaluators may share a network, whose mode an update switches. A lock of their own would not copy.
+# Evaluators may share a network, which an update puts in eval mode. The lock is global because
+# one for each Evaluator could not be copied or pickled.
 _UPDATING = threading.RLock()
 
 
@@ -134,7 +135,7 @@ class Evaluator(Metric):
         """
         check_count("count", count)
         check_count("batch_size", batch_size)
-        self._collect("real", False)  # Without them, this fails before the long part.
+        self._collect("real", False)  # Raises before any sampling if real images are missing.
         if self._shared(False):
             group = self.process_group
             count = len(range(dist.get_rank(group), count, dist.get_world_size(group)))
@@ -252,7 +253,9 @@ class Evaluator(Metric):
             return self._loaded
         (features, lines), log = self._state(side), self._logs[side]
         if len(features) > 1:
-            features[:] = [torch.cat([rows.cpu() for rows in features])]  # Kept once, not twice.
+            features[:] = [
+                torch.cat([rows.cpu() for rows in features])
+            ]  # In place, to save memory.
         text = b"".join(line.cpu().numpy().tobytes() for line in lines)
         shards: list[Any] = [([rows.cpu() for rows in features], text, log.jpegs, log.largest)]
         if self._shared(local) and not self._is_synced:

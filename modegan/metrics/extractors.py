@@ -47,7 +47,7 @@ class Extractor:
         """Takes a batch, or a list of (3, H, W) images of any sizes. Returns rows on the CPU."""
         modules = list(self.network.modules()) if isinstance(self.network, nn.Module) else []
         with _inference(modules):
-            if self.resize is None:  # The user's network is neither moved nor fed other batches.
+            if self.resize is None:  # A user's network keeps its device and its batch size.
                 device = next((p.device for m in modules for p in m.parameters()), device)
                 batches = [images] if isinstance(images, Tensor) else [x[None] for x in images]
                 floats = (x.to(device).contiguous().float() / 255 for x in batches)

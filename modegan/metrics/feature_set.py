@@ -26,7 +26,7 @@ class FeatureSet:
         return len(self.labels)
 
     def select(self, rows: Any) -> "FeatureSet":
-        """`rows` are distinct places. If they are all of them, their order is ignored."""
+        """`rows` are distinct indices. If they cover the whole set, their order is ignored."""
         if len(rows) == len(self):
             return self
         return FeatureSet(self.features[list(rows)], [self.labels[row] for row in rows])

@@ -25,7 +25,8 @@ class ImageLog:
         self.capacity, self.thinning = capacity, 1
         self.jpegs: dict[float, bytes] = {}
         self.largest: tuple[int, ...] = ()
-        self.in_unit_range: bool | None = None  # Of the floats that were stated to have another.
+        # Whether all floats lay in [0, 1], though another range was stated. None if none came.
+        self.in_unit_range: bool | None = None
 
     def add(self, keys: np.ndarray, images: Tensor | list[Tensor]) -> None:
         for key, image in zip(keys.tolist(), images, strict=True):

@@ -16,7 +16,7 @@ Moments = tuple[Tensor, Tensor]  # The mean and the covariance.
 
 
 def save(path: Path, real: FeatureSet, origin: dict[str, Any], moments: Moments | None) -> None:
-    """`origin` has the extractor's name, its resize, and its answer to a probe image."""
+    """`origin` has the extractor's name, its resize, and its features of a probe image."""
     header = {"format": FORMAT, "version": VERSION, **origin}
     header |= {"labels": real.labels, "image_size": real.image_size}
     pictures = [real.pictures.get(key, b"") for key in keys(real.features).tolist()]

@@ -61,7 +61,7 @@ def vjp(function: Callable[..., Any], grads: Any, *args: Any) -> list[Tensor | N
     else:  # torch.func refuses saved-tensor hooks, and in torch 2.11 it breaks compiled graphs.
         higher = torch.is_grad_enabled()
         with torch.enable_grad():
-            # Through an alias, a tensor that is passed twice gets each gradient apart.
+            # With a view for each use, a tensor that is passed twice gets separate gradients.
             floats = [
                 t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in floats
             ]

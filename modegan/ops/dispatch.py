@@ -92,7 +92,7 @@ def _passes_self_test(name: str, device: torch.device, dtype: torch.dtype) -> bo
     op = OPS[name]
     if op.failed or (device, dtype) in op.passed:
         return not op.failed
-    if not tracing.may_synchronize(device):  # The test waits for a later call.
+    if not tracing.may_synchronize(device):  # The self-test is put off to a later call.
         return False
     with _lock:
         if op.failed or (device, dtype) in op.passed:  # Another thread came first.

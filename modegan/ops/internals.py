@@ -1,4 +1,4 @@
-"""The private names of PyTorch that the ops use, and the public way round each."""
+"""The private names of PyTorch that the ops use, and a public fallback for each."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-MISSING: str | None = None  # If one of these three is, every op runs its reference.
+MISSING: str | None = None  # If one of these three is missing, every op runs its reference.
 try:
     below_autograd = torch._C._AutoDispatchBelowAutograd
     _in_torch_func = torch._C._are_functorch_transforms_active
@@ -26,5 +26,5 @@ def is_needed(node: Any) -> bool:
     """Whether the running backward pass may need this node's gradient. True is always safe."""
     try:
         return node is not None and torch._C._will_engine_execute_node(node)
-    except (RuntimeError, AttributeError):  # The former, for a leaf that autograd.grad returns.
+    except (RuntimeError, AttributeError):  # It refuses a leaf whose gradient was asked for.
         return True

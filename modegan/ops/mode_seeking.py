@@ -10,7 +10,7 @@ from modegan.ops.autograd import Gradients, Kernel, vjp
 from modegan.ops.dispatch import Op
 from modegan.ops.tensors import MOST_DRAWS, empty, flatten, is_channels_last, wide_dtype, widen
 
-_THRESHOLD = 0.01  # Below it, 1 / t goes on as its tangent.
+_THRESHOLD = 0.01  # Below it, 1 / t is replaced by its tangent at this point.
 
 
 def reference(

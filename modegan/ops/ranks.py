@@ -15,7 +15,7 @@ def several() -> bool:
 
 
 class _Total(torch.autograd.Function):
-    """PyTorch's own differentiable all-reduce is deprecated, for a private one."""
+    """A differentiable all-reduce. PyTorch's public one is deprecated."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor) -> Tensor:

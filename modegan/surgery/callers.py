@@ -18,7 +18,7 @@ PADDINGS = {
     nn.ReflectionPad2d: "reflect",
     nn.ReplicationPad2d: "replicate",
 }
-# These return a new tensor, and keep no hold on it.
+# These return a new tensor, and keep no reference to it.
 _FRESH = nn.Conv2d, nn.ConvTranspose2d, nn.Linear, nn.BatchNorm2d
 
 

@@ -37,7 +37,7 @@ def call(func: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def cast(func: Any, x: Any, *args: Any, **kwargs: Any) -> Tensor:
-    """Dynamo does not notice when a cast returns x itself."""
+    """Copies x's origin to its cast, since Dynamo does not see when that is x itself."""
     y = func(x, *args, **kwargs)
     if hasattr(x, "modegan_origin"):
         y.modegan_origin = x.modegan_origin
@@ -59,7 +59,7 @@ def _intact(x: Any) -> bool:
 
 
 def mark(x: Any, parent: Any) -> Any:
-    # Only AOTAutograd's tensors have `elem`. A mark does not outlive its graph.
+    # Only AOTAutograd's tensors have `elem`, so no mark is left on a tensor outside the graph.
     if hasattr(x, "elem") and (parent is None or _intact(parent)):
         x.modegan_state, x.modegan_parent = _state(x), parent
     return x
@@ -74,7 +74,7 @@ def _hooked(x: Any) -> bool:
 
 
 class _Switch(torch.autograd.Function):
-    """Returns the fused result. Its gradient takes the unfused way if a hook waits there."""
+    """Returns the fused result. If an intermediate has a hook, backward runs unfused."""
 
     @staticmethod
     def forward(ctx: Any, fused: Tensor, unfused: Tensor, hooked: Any) -> Tensor:

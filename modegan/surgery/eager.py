@@ -21,17 +21,22 @@ from modegan.surgery.report import Skip
 
 @dataclass(frozen=True)
 class Record:
-    """What is known about a tensor. Between neighbours in a Sequential, it stands in for one."""
+    """How a tensor was made.
+
+    If a Sequential passes the tensor only to the rest of a pair, it is not computed, and its
+    record is passed in its place.
+    """
 
     origin: Origin
     names: tuple[str, ...] = ()
     state: object = None
-    # One for each real tensor of the pair: truthy while someone could ask for its gradient.
+    # One for each intermediate tensor: true while it is referenced or has a gradient hook.
     watchers: tuple[Callable[[], bool], ...] = ()
 
     @classmethod
     def __torch_function__(cls, *args: Any, **kwargs: Any) -> Any:
-        return NotImplemented  # Having this method gets it past F.conv2d's type check, to the mode.
+        # With this method F.conv2d accepts a record as its input, and hands it to the mode.
+        return NotImplemented
 
 
 def call(records: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
@@ -55,7 +60,8 @@ def call(records: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return record
     grad = torch.is_grad_enabled()
     if activation and (kwargs.get("inplace") or not (grad and x.requires_grad)):
-        return func(x, *args, **kwargs)  # There is no input left to read, or no backward to save.
+        # In place, the input is overwritten. Without a backward pass, fusing would gain nothing.
+        return func(x, *args, **kwargs)
     # PyTorch's padding would save x, though its derivative needs only the shape.
     detour, shape = func is F.pad and grad and x.requires_grad, x.shape
     # Tensors that are made in inference mode have no version counter.

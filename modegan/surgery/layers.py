@@ -19,7 +19,7 @@ class ConvUpsample2d(ResizeConv2d):
     """The `ResizeConv2d` that stands for a `ConvTranspose2d`, and has its output size."""
 
     # For each axis: the old stride; the fewest output pixels beyond input * stride; the output
-    # padding; and how far the picture moves to stay where the transposed layer put it.
+    # padding; and the shift that aligns the output with the transposed layer's.
     axes: tuple[tuple[int, int, int, int], ...]
 
     def forward(self, input: Tensor, output_size: Sequence[int] | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from modegan.surgery.callers import PADDINGS
 from modegan.surgery.internals import available, innermost_mode
 from modegan.surgery.pairs import RULES
 
-# These open ways to change a tensor or its gradient that version counters do not show.
+# After one of these calls, a tensor or its gradient can change while its version counter does not.
 _UNTRACKED = {
     *(Tensor.data.__get__, Tensor.data.__set__, Tensor.grad_fn.__get__),  # type: ignore[attr-defined,union-attr]
     *(Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
@@ -29,7 +29,7 @@ def _checkpoint() -> object:
 
 
 def _transformed(x: Any) -> bool:
-    """The tensors of `torch.func` do not count their writes, and have no kernels."""
+    """Whether `torch.func` wraps x. It then has no working version counter, and no kernels."""
     return isinstance(x, Tensor) and torch.func.debug_unwrap(x) is not x
 
 
@@ -135,7 +135,7 @@ class Hooks:
             mode.__exit__(None, None, None)
 
     def show_padding(self, layer: Any, args: Any, output: Tensor) -> Tensor:
-        """Dynamo hides `F.pad` from modes, so this repeats a layer's work in the open."""
+        """Dynamo hides a layer's `F.pad` from the mode, so this repeats the layer through it."""
         mode = current() if torch.compiler.is_dynamo_compiling() else None
         if not (mode and args and mode.is_upsampled(args[0])):
             return output

@@ -1,7 +1,7 @@
 """The pairs of calls that equal one kernel.
 
 A rule takes the arguments of its function, with an `Origin` in place of the input. It returns None
-for a call that is of no interest, and raises `Skip` for a near miss.
+for a call that belongs to no pair, and raises `Skip` for a pair that has no kernel.
 """
 
 from collections.abc import Callable

@@ -1,7 +1,7 @@
 """Opens fused models that version 0.2.0 pickled. They name this file and its `restore`.
 
-That version took upsamplings and activations out of a method, and gave their work to the next
-layer. The method now runs whole, so each of those layers gives the work back.
+That version removed upsamplings and activations from a method, and set the next layer to do them.
+The method is no longer rewritten, so each such layer is reset to do only its own work.
 """
 
 from typing import Any

@@ -45,7 +45,7 @@ def frechet_distance(real: Gaussian, fake: Gaussian) -> float:
 
 
 def fit_gaussian(x: Tensor) -> Gaussian:
-    """The factor has no more rows than it needs."""
+    """Returns the mean and a covariance factor with at most min(samples, features) rows."""
     (count, features), mean = x.shape, mean_of(x)
     if count <= features:
         return mean, (x - mean) / math.sqrt(count - 1)
@@ -56,10 +56,10 @@ def fit_gaussian(x: Tensor) -> Gaussian:
             _add_gram(gram, x.index_select(0, order[rows]).to(dtype).sub_(centre))
         covariance = gram.addr_(centre - mean, mean - centre, alpha=count).div_(count - 1)
         variances = covariance.diagonal().clone()
-        covariance.diagonal().add_(variances == 0)  # A constant feature stands apart from the rest.
+        covariance.diagonal().add_(variances == 0)  # Lets Cholesky pass a constant feature.
         lower, failed = torch.linalg.cholesky_ex(covariance)
         covariance.diagonal().copy_(variances)
-        # A feature that the others all but determine is lost in rounding.
+        # A pivot below this means a nearly collinear feature, which needs more precision.
         least = math.sqrt(torch.finfo(dtype).eps) * variances
         if not failed and (lower.diagonal().square() >= least).all():
             lower.diagonal().mul_(variances != 0)

@@ -71,7 +71,7 @@ def _over_subsets(x: Tensor, y: Tensor, subsets: int, size: int, seed: int) -> E
 def _discrepancies(x: Tensor, y: Tensor, in_x: Tensor, in_y: Tensor) -> Tensor:
     """The squared MMD of each subset. in_x and in_y have a column of 0s and 1s for each."""
     size = float(in_x[:, 0].sum())
-    # A constant cancels from the result. Without the typical value, sums round far less.
+    # MMD ignores a constant in the kernel. Subtracting its typical value reduces rounding.
     typical = float(x.mean(0) @ y.mean(0) / x.shape[1] + 1) ** 3
 
     def kernel(a: Tensor, b: Tensor) -> Tensor:

@@ -81,7 +81,7 @@ def ndb(
     tested = np.ones(len(y), bool)
     if calibrated:
         fitted, counted = np.array_split(fitted, 2)
-        # A fake that is a fitted sample is not a new one either.
+        # Fakes that equal a fitted sample are left out of the test, as those samples are.
         new = ~np.isin(fake_keys, np.setdiff1d(real_keys[fitted], real_keys[counted]))
         tested = new if new.any() else tested
 

@@ -1,4 +1,4 @@
-"""Precision, recall, density and coverage: who lies in whose ball of nearest neighbours.
+"""Precision, recall, density and coverage: from each sample's k-nearest-neighbour ball.
 
 Squared distances come from float32 matrix products, a tile at a time. A ball with a point so near
 its edge that rounding could decide is done again in float64.
@@ -130,7 +130,7 @@ class _Balls:
             tie = 16 * self.points.rounding(balls, radii, torch.float64)[:, None]
             equal = across <= tie
             inside = equal | (across < radii[:, None] - tie)
-            # Among more than k equal samples, a ball holds its share of their copies.
+            # If d > k samples are equal, each of their balls counts a point as k / d.
             weights = self.k / (own <= tie).sum(1).clamp_min(self.k).double()
             self.held[balls] = weights * inside.sum(1)
             depths = across.div_(radii[:, None]).masked_fill_(equal, 0)
