@@ -14,7 +14,7 @@ from modegan.layers.spectral import Scaled
 from modegan.ops import tracing
 from modegan.ops.resize_conv import resize_conv2d
 from modegan.ops.resize_conv_cost import beats_plain_conv
-from modegan.ops.tensors import widen
+from modegan.ops.tensors import is_float32, widen
 
 Self = TypeVar("Self", bound="_Equalized")
 _SMALL = 0.3  # Of the stored deviation. Initialisers for plain layers give less.
@@ -84,7 +84,7 @@ class _Equalized(Scaled):
             self._check(weight)
             # Scaling the smaller one is less work. In half types, a scaled input could underflow.
             may_choose = not (on_weight or torch.compiler.is_compiling())
-            if may_choose and _is_float32(x) and x.numel() < weight.numel():
+            if may_choose and is_float32(x) and x.numel() < weight.numel():
                 return x * self.scale, weight, bias
         return x, weight * self.scale, bias
 
@@ -120,11 +120,6 @@ class _Equalized(Scaled):
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, gain={self.gain:.4g}, lr_multiplier={self.lr_multiplier}"
-
-
-def _is_float32(x: Tensor) -> bool:
-    """Whether x is float32, and autocast leaves it so."""
-    return x.dtype == torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
 
 
 class EqualizedLinear(_Equalized, nn.Linear):

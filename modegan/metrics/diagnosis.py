@@ -9,8 +9,8 @@ import math
 from collections.abc import Iterator, Sequence
 
 import numpy as np
-import scipy.stats
 import torch
+from scipy.stats import mode, norm
 
 from modegan.metrics import two_sample
 from modegan.metrics.checks import TooFewSamples
@@ -20,7 +20,7 @@ from modegan.metrics.feature_set import Pair
 from modegan.metrics.ordering import shuffled
 from modegan.metrics.scores.ndb import ndb
 from modegan.metrics.scores.prdc import COPY, PRDC
-from modegan.metrics.two_sample import Excess, beyond, excess, normal_p, rank_z
+from modegan.metrics.two_sample import Excess, beyond, excess, rank_z
 
 _LEAST, _MOST = 10, 1000  # Samples of a side in one test.
 _LEVEL = 0.0015  # The significance level for the whole set. Each of c classes gets _LEVEL / c.
@@ -52,7 +52,7 @@ class Diagnosis:
         for side, s in enumerate((pair.x, pair.y) if pair.classes else ()):
             rows, itself = (self.places[side] < _MOST).nonzero()[0], 1 - side
             voters = nearest(s[rows], pair.x, itself + _VOTERS)[1][:, itself:]
-            self.votes[side][rows] = scipy.stats.mode(self.codes[0][voters.numpy()], 1).mode
+            self.votes[side][rows] = mode(self.codes[0][voters.numpy()], 1).mode
 
     def run(self, labels: Sequence[str]) -> list[Finding]:
         """Tests these classes, and then all those without a finding as one set."""
@@ -137,14 +137,14 @@ class Diagnosis:
         far = beyond(*(gaps[:, 0] for gaps in reversed(two_sample.gaps(x, y))))
         wider = -rank_z(*two_sample.radii(x, y))
         wrong, like = self._misread(real, fake)
-        tests = [outside.p, unreached.p, far.p, wrong.p, normal_p(separation), normal_p(abs(wider))]
+        tests = [outside.p, unreached.p, far.p, wrong.p, norm.sf(separation), norm.sf(abs(wider))]
         if min(tests) >= level:
             return []
 
         spread, along = two_sample.spreads(x, y)
         # Added noise is wider too, but not along the directions in which the data varies.
         widened = spread > 1.05 and along - 1 > (spread - 1) / 2
-        if widened and normal_p(wider) < _LEANING and separation < 1:
+        if widened and norm.sf(wider) < _LEANING and separation < 1:
             return [("too_much_spread", f"It varies {spread:.2f} times as much.", real, fake)]
         # Dropped modes also put some fakes outside, but leave far more real samples unreached.
         unreal = outside.p < _LEANING and outside.share > 0.55 * unreached.share
@@ -168,7 +168,7 @@ class Diagnosis:
         if unreached.p < _LEANING:
             evidence = f"{unreached.share:.0%} of the real images are unlike any generated ones."
             return [("lacks_modes", evidence, real[unreached.marks], fake)]
-        if spread < 0.95 and normal_p(-wider) < _LEANING:
+        if spread < 0.95 and norm.sf(-wider) < _LEANING:
             return [("lacks_modes", f"It varies only {spread:.2f} as much.", real, fake)]
         return [("differs", "A test tells the two sets apart.", real, fake)]
 

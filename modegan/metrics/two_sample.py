@@ -1,6 +1,5 @@
 """Two-sample tests on a real and a generated set, which the diagnosis is built from."""
 
-import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -48,10 +47,6 @@ def _fisher(count: Any, total: int, control_count: Any, control_total: int) -> A
 def rank_z(values: np.ndarray, controls: np.ndarray) -> float:
     """The Mann-Whitney statistic in standard deviations: positive if the values are greater."""
     return float(scipy.stats.ranksums(values, controls).statistic)
-
-
-def normal_p(z: float) -> float:
-    return math.erfc(z / math.sqrt(2)) / 2
 
 
 def discriminant(x: Tensor, y: Tensor) -> tuple[np.ndarray, np.ndarray]:

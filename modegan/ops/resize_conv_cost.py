@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from modegan.ops.library import build_info
+from modegan.ops.tensors import is_float32
 
 _X86 = build_info().cpu in ("avx2", "avx512")
 _BYTE = 1 / 3  # 3 TB/s.
@@ -43,8 +44,7 @@ def beats_plain_conv(x: Tensor, weight: Tensor) -> bool:
     return (
         _X86
         and x.is_cpu
-        and x.dtype == torch.float32
-        and not torch.is_autocast_enabled("cpu")
+        and is_float32(x)
         and x.dim() == 4
         and weight.shape[2:] == (3, 3)
         and weight.shape[1] >= 32

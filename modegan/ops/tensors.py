@@ -64,6 +64,11 @@ def checked_labels(name: str, labels: Tensor, x: Tensor) -> Tensor:
     return labels.to(x.device, torch.int64)
 
 
+def is_float32(x: Tensor) -> bool:
+    """Whether x is float32, and autocast leaves it so."""
+    return x.dtype == torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
+
+
 def wide_dtype(x: Tensor) -> torch.dtype:
     """The accumulation dtype for x."""
     return torch.float64 if x.dtype == torch.float64 else torch.float32

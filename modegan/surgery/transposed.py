@@ -79,9 +79,9 @@ def replace_transposed(
 @torch.no_grad()
 def _fitted(old: Any, mode: str, kernel_size: int | None) -> tuple[nn.Module, str]:
     weight, normalize = _weight_and_norm(old)
-    wide = weight.to("meta" if weight.is_meta else "cpu", torch.float64)
+    double = weight.to("meta" if weight.is_meta else "cpu", torch.float64)
     # (in, out / groups, ...) becomes (out, in / groups, ...).
-    target = wide.unflatten(0, (old.groups, -1)).transpose(1, 2).flatten(0, 1)
+    target = double.unflatten(0, (old.groups, -1)).transpose(1, 2).flatten(0, 1)
     axes, bases, places = zip(*(_axis(old, i, mode, kernel_size) for i in (0, 1)), strict=True)
     bases, places = (tuple(m.to(target.device) for m in pair) for pair in (bases, places))
     target = places[0] @ target @ places[1].T
