@@ -1,6 +1,6 @@
 """Diversity for each input, as image translation and text-to-image papers report it."""
 
-import statistics
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -41,4 +41,4 @@ def input_diversity(
         means.append(total / (len(x) * (len(x) - 1) / 2))
     if not means:
         raise TooFewSamples("an input needs at least 2 outputs, marked by one label")
-    return statistics.fmean(means)
+    return math.fsum(means) / len(means)
