@@ -12,13 +12,12 @@ from torch import Tensor, nn
 from modegan.layers.resize_conv import ResizeConv2d
 from modegan.layers.spectral import Scaled
 from modegan.ops import tracing
-from modegan.ops.library import build_info
 from modegan.ops.resize_conv import resize_conv2d
-from modegan.ops.tensors import widen
+from modegan.ops.resize_conv_cost import beats_plain_conv
+from modegan.ops.tensors import is_float32, widen
 
 Self = TypeVar("Self", bound="_Equalized")
 _SMALL = 0.3  # Of the stored deviation. Initialisers for plain layers give less.
-_X86 = build_info().cpu in ("avx2", "avx512")
 
 
 def _deviation(weight: Tensor) -> float:
@@ -30,7 +29,7 @@ def _warn_if_small(weight: Tensor, lr_multiplier: float) -> bool:
     """Warns of weights on a plain layer's scale, and returns whether they are small or zero."""
     if weight.is_meta or not weight.numel() or not tracing.may_synchronize(weight.device):
         return False
-    # A right draw falls under this limit less than once in 10,000 times, however few its weights.
+    # A correct initialisation is under this limit with probability below 1e-4, at any size.
     deviation, limit = _deviation(weight), _SMALL * 1e-4 ** (1 / weight.numel()) / lr_multiplier
     if 0 < deviation < limit:
         warnings.warn(
@@ -74,24 +73,25 @@ class _Equalized(Scaled):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _scaled(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def _scaled(self, x: Tensor, on_weight: bool = False) -> tuple[Tensor, Tensor, Tensor | None]:
         """Returns the input, the weight and the bias, with the scale on one of the first two."""
         weight, bias = self.weight, self.bias
         if bias is not None and self.lr_multiplier != 1:
             bias = bias * self.lr_multiplier
         if self.has_spectral_norm() or self.scale == 1:
             return x, weight, bias
-        if tracing.are_plain([x, weight]):
+        if tracing.are_plain([weight] if on_weight else [x, weight]):
             self._check(weight)
             # Scaling the smaller one is less work. In half types, a scaled input could underflow.
-            if _is_float32(x) and not torch.compiler.is_compiling() and x.numel() < weight.numel():
+            may_choose = not (on_weight or torch.compiler.is_compiling())
+            if may_choose and is_float32(x) and x.numel() < weight.numel():
                 return x * self.scale, weight, bias
         return x, weight * self.scale, bias
 
     def _check(self, weight: Tensor) -> None:
-        """Looks at the values, since a write through `.data` leaves no other trace.
+        """Warns of small weights. It reads them, since a write through `.data` leaves no trace.
 
-        On a GPU that makes the host wait, so after 100 calls only every 100th call looks.
+        On a GPU that synchronises, so after 100 calls only every 100th call checks.
         """
         if torch.compiler.is_dynamo_compiling():
             if isinstance(weight, nn.Parameter):
@@ -122,11 +122,6 @@ class _Equalized(Scaled):
         return f"{super().extra_repr()}, gain={self.gain:.4g}, lr_multiplier={self.lr_multiplier}"
 
 
-def _is_float32(x: Tensor) -> bool:
-    """Whether x is float32, and autocast leaves it so."""
-    return x.dtype == torch.float32 and (x.is_meta or not torch.is_autocast_enabled(x.device.type))
-
-
 class EqualizedLinear(_Equalized, nn.Linear):
     """`nn.Linear` with unit-variance weights, scaled at run time by gain / sqrt(fan_in).
 
@@ -149,26 +144,20 @@ class EqualizedConv2d(_Equalized, nn.Conv2d):
     """
 
     def forward(self, input: Tensor) -> Tensor:
-        if self._suits_winograd(input):
-            return resize_conv2d(*self._scaled(input), scale_factor=1)
-        return self._conv_forward(*self._scaled(input))
-
-    def _suits_winograd(self, x: Tensor) -> bool:
-        """Whether resize-conv's CPU kernel, with no upsampling, beats PyTorch's convolution."""
-        return (
-            min(self.in_channels, self.out_channels) >= 32
-            and self.kernel_size == (3, 3)
-            and self.padding in ((1, 1), "same")
+        x, weight, bias = self._scaled(input)
+        if (
+            self.padding in ((1, 1), "same")
             and (self.stride, self.dilation, self.groups) == ((1, 1), (1, 1), 1)
             and self.padding_mode == "zeros"
-            and _X86
             and tracing.are_plain([x])
-            and x.is_cpu
-            and _is_float32(x)
-            and x.dim() == 4
-            and min(x.shape[2], x.shape[3]) >= 4
-            and x.shape[0] * x.shape[2] * x.shape[3] >= 256
-        )
+            and beats_plain_conv(x, weight)
+        ):
+            return resize_conv2d(x, weight, bias, scale_factor=1)
+        return self._conv_forward(x, weight, bias)
+
+    def forward_as_conv2d(self, input: Tensor) -> Tensor:
+        """The same result from `nn.Conv2d`'s own calls, which get `input` itself, unscaled."""
+        return self._conv_forward(*self._scaled(input, on_weight=True))
 
 
 class EqualizedResizeConv2d(_Equalized, ResizeConv2d):

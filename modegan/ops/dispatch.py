@@ -3,8 +3,7 @@
 import os
 import threading
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,15 +37,6 @@ def use_kernels(enabled: bool) -> bool:
         raise TypeError(f"enabled must be True or False, got {enabled!r}")
     before, _enabled = _enabled, enabled
     return before
-
-
-@contextmanager
-def reference_only() -> Iterator[None]:
-    before = use_kernels(False)
-    try:
-        yield
-    finally:
-        use_kernels(before)
 
 
 @dataclass
@@ -102,7 +92,7 @@ def _passes_self_test(name: str, device: torch.device, dtype: torch.dtype) -> bo
     op = OPS[name]
     if op.failed or (device, dtype) in op.passed:
         return not op.failed
-    if not tracing.may_synchronize(device):  # The test waits for a later call.
+    if not tracing.may_synchronize(device):  # The self-test is put off to a later call.
         return False
     with _lock:
         if op.failed or (device, dtype) in op.passed:  # Another thread came first.

@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from modegan.functional import pixel_norm
 from modegan.layers.equalized import EqualizedConv2d
 from modegan.layers.normalization import PixelNorm
-from modegan.surgery import callers
+from modegan.surgery import callers, internals
 from modegan.surgery.mode import Hooks, current
 from modegan.surgery.modules import check_model, kind
 from modegan.surgery.report import Report
@@ -30,6 +30,8 @@ def fuse(model: nn.Module, *, plain_convs: bool = True) -> Report:
     if isinstance(model, torch.jit.ScriptModule):
         raise TypeError(f"model must not be TorchScript, got {type(model).__name__}")
     report = Report("No pair yet. They are found as the model runs, without torch.compile.")
+    if not internals.available():
+        report = Report(f"The model runs unfused on torch {torch.__version__}.")
     pixel_norms = any(kind(module) in (PixelNorm, FusedPixelNorm) for module in model.modules())
     for name, module in model.named_modules():
         if isinstance(module, torch.jit.ScriptModule):
@@ -72,11 +74,9 @@ class FusedEqualizedConv2d(EqualizedConv2d):
     takes_record_of = "upsampling"
 
     def forward(self, input: Tensor) -> Tensor:
-        if not ((mode := current()) and mode.is_upsampled(input)):
-            return super().forward(input)
-        # The layer puts its scale on the input or on the weight. An input of 1 catches either.
-        scale, weight, bias = self._scaled(next(self.parameters()).new_ones(()))
-        return self._conv_forward(input, weight * scale, bias)
+        if (mode := current()) and mode.is_upsampled(input):
+            return self.forward_as_conv2d(input)
+        return super().forward(input)
 
 
 def _adopt(module: nn.Module) -> None:
