@@ -94,7 +94,7 @@ def bins(
     to_own, to_sent = (squares + radius).sqrt().mean(1)
     # Where bins overlap, as in photos, a small shortfall is no lost mode, and counts for less.
     gate = (missing / (0.02 + radius / (scale + radius))).clamp_max(1)
-    starved = gate * with_gradient(missing, (to_sent - to_own) / to_sent.detach())
+    starved = gate * with_gradient(missing, (to_sent - to_own) / to_own.detach())
     # Within reach of a bin nothing is pulled, so that a cluster keeps its own spread.
     ours, theirs = (d.clamp_min(_REACH**2 * radius).sqrt().mean() for d in (squares[0], real_costs))
     gap = (ours / theirs).log()
