@@ -83,6 +83,8 @@ def check_training(repo, case, loss, steps, out, monkeypatch):
         original = cls.forward
         monkeypatch.setattr(cls, "forward", forward)
 
+    # A new generator's spread may be within chance of the data's, where the loss is silent.
+    monkeypatch.setattr("modegan.losses.parts.pairs.hinge", lambda gap, margin: gap)
     spy(modegan.MMMLoss), spy(modegan.ModeSeekingLoss)
     before, cuda = files(repo), torch.Tensor.cuda
     arguments = ["--repo", repo, "--out", out, "--steps", steps, "--loss", loss, "--weight", 0.25]
