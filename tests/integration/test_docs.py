@@ -52,7 +52,7 @@ def commands():
     for page in PAGES:
         text = "".join(blocks(page, "sh")).replace("\\\n", " ")
         yield from re.findall(
-            r"((?:examples/|benchmarks/)\S+\.py.*|modegan (?:score|check).*)", text
+            r"(?<!/)((?:examples/|benchmarks/)\S+\.py.*|modegan (?:score|check).*)", text
         )
 
 

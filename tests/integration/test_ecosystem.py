@@ -116,7 +116,8 @@ def test_one_compiled_graph_serves_other_batch_sizes(make, device):
     model = make().double() if make is Layers else make()  # Winograd's route needs float32.
     whole = make is not Seeking  # take_draws reads the generators of Python and NumPy.
     compiled = torch.compile(model, fullgraph=whole, dynamic=True, backend="aot_eager")
-    for n, stance in (7, "default"), (6, "fail_on_recompile"), (13, "fail_on_recompile"):
+    most = 11 if make is Mmm else 13  # With more samples than features, MMM takes another route.
+    for n, stance in (7, "default"), (6, "fail_on_recompile"), (most, "fail_on_recompile"):
         x, labels = example(n)
         x = x.double() if make is Layers else x
         with torch.compiler.set_stance(stance):

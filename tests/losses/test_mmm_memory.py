@@ -153,7 +153,7 @@ def test_it_follows_to_but_is_not_rounded():
 
 @pytest.mark.parametrize("how", ["eval", "nan", "inf"])
 def test_it_does_not_move_in_eval_mode_or_on_a_batch_that_overflowed(how):
-    loss, fake, labels = trained(), photos(16), torch.arange(16) % 4
+    loss, fake, labels = trained(), photos(16).double(), torch.arange(16) % 4
     before = copy.deepcopy(loss.state_dict())
     if how == "eval":
         assert_close(seeded_call(loss.eval()), seeded_call(MMMLoss().eval()))
