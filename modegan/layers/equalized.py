@@ -3,7 +3,7 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
@@ -16,7 +16,6 @@ from modegan.ops.resize_conv import resize_conv2d
 from modegan.ops.resize_conv_cost import beats_plain_conv
 from modegan.ops.tensors import is_float32, widen
 
-Self = TypeVar("Self", bound="_Equalized")
 _SMALL = 0.3  # Of the stored deviation. Initialisers for plain layers give less.
 
 
@@ -101,7 +100,7 @@ class _Equalized(Scaled):
             # Weights that start at zero are small on purpose, and one warning is enough.
             self._calls[0] = -1 if due and _warn_if_small(weight, self.lr_multiplier) else calls + 1
 
-    def apply(self: Self, fn: Callable[[nn.Module], None]) -> Self:
+    def apply(self, fn: Callable[[nn.Module], None]) -> Self:
         """If `fn` draws new weights on a plain layer's scale, rescales them to the stored one."""
         weight = self._parameters.get("weight")  # A parametrized weight is not evaluated.
         if weight is None or weight.is_meta or self.scale == 1:

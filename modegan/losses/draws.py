@@ -2,7 +2,6 @@
 
 import random
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import numpy as np
 import torch
@@ -10,11 +9,10 @@ from torch import Tensor
 
 from modegan.ops.tensors import check_draws, wide_dtype
 
-Draw = Tensor | Sequence[Tensor]  # One batch, or the same batch at several scales.
-T = TypeVar("T")
+type Draw = Tensor | Sequence[Tensor]  # One batch, or the same batch at several scales.
 
 
-def take_draws(generate: Callable[[Tensor], T], latents: Sequence[Tensor]) -> list[T]:
+def take_draws[T](generate: Callable[[Tensor], T], latents: Sequence[Tensor]) -> list[T]:
     """Returns [generate(z) for z in latents], with the same random numbers inside every call.
 
     A generator with noise of its own (dropout, conditioning augmentation) would otherwise satisfy

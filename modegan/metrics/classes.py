@@ -2,16 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
 from modegan.metrics.checks import Array, Label, TooFewSamples, as_labels, as_tensor
 
-T = TypeVar("T")
 
-
-def members(labels: Iterable[T]) -> dict[T, list[int]]:
+def members[T](labels: Iterable[T]) -> dict[T, list[int]]:
     """The indices of each label."""
     places = defaultdict(list)
     for place, label in enumerate(labels):
@@ -27,7 +25,7 @@ def stratified(labels: Sequence[Any], order: Iterable[int], count: int) -> np.nd
     return marks
 
 
-def per_class(
+def per_class[T](
     function: Callable[..., T], *sets: tuple[Array, Any], **options: Any
 ) -> dict[Label, T | None]:
     """Calls a metric on each class of the first set. A set is a pair (samples, labels).

@@ -2,16 +2,12 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import ParamSpec, TypeVar
 
 import torch
 from torch import Tensor
 
-P = ParamSpec("P")
-T = TypeVar("T")
 
-
-def metric(function: Callable[P, T]) -> Callable[P, T]:
+def metric[**P, T](function: Callable[P, T]) -> Callable[P, T]:
     """Shields a function from the training loop's autograd and autocast."""
 
     @functools.wraps(function)

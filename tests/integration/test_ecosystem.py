@@ -5,7 +5,6 @@ import pickle
 from functools import partial
 from pathlib import Path
 
-import onnxruntime
 import pytest
 import torch
 import torch.distributed as dist
@@ -152,6 +151,7 @@ def test_export_with_any_batch_size(make, device):
 
 @on([make for make in FIRST_ORDER if make is not Mmm])
 def test_onnx_with_any_batch_size(make, tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")  # It has no build for Python 3.15 yet.
     model, file = make().eval(), tmp_path / "model.onnx"
     torch.onnx.export(model, example(), file, dynamic_shapes=[{0: BATCH}] * 2, verbose=False)
     session = onnxruntime.InferenceSession(file)
