@@ -64,13 +64,15 @@ class Loop:
             if self.rank:
                 self._reseed(gan.step, self.rank)
             real = gan.prepare(to_float(self.data.images[batch].to(self.device)))
-            terms = self._step(real, self.data.labels[batch].to(self.device), noise.to(self.device))
+            terms = self.step(real, self.data.labels[batch].to(self.device), noise.to(self.device))
+            gan.average.update_parameters(gan.generator)
             gan.schedule(gan.step + 1)
             for name, value in zip(terms, torch.stack([*terms.values()]).tolist(), strict=True):
                 self.curves[name].append((gan.step, value))
             yield gan.step
 
-    def _step(self, real: Tensor, labels: Tensor, noise: Tensor) -> Terms:
+    def step(self, real: Tensor, labels: Tensor, noise: Tensor) -> Terms:
+        """Updates the critic, then the generator."""
         gan = self.gan
         precision = torch.autocast(self.device.type, self.amp) if self.amp else nullcontext()
         with precision:
@@ -83,7 +85,6 @@ class Loop:
         self._descend(0, generator_terms)
         gan.critic.requires_grad_(True)
         self.scaler.update()
-        gan.average.update_parameters(gan.generator)
         return {name: value.detach() for name, value in (critic_terms | generator_terms).items()}
 
     def _descend(self, player: int, terms: Terms) -> None:

@@ -57,8 +57,8 @@ class PointBench:
 
 
 class ImageBench:
-    def __init__(self, task: Images, path: Path) -> None:
-        self.task, random = task, torch.Generator().manual_seed(0)
+    def __init__(self, task: Images, path: Path, device: str) -> None:
+        self.task, self.device, random = task, device, torch.Generator().manual_seed(0)
         self.source = self.data = data.load(path, task.size, least=4)
         self.count = COUNTED if task.stacked else SCORED
         if task.stacked:
@@ -77,8 +77,10 @@ class ImageBench:
         scores["coverage"] = metrics.prdc(real["resnet"], rows["resnet"]).coverage
         if self.task.stacked:
             with torch.no_grad():
-                layers = fake.flatten(0, 1)[:, None].split(500)
-                digits = torch.cat([self._classifier(x).argmax(1) for x in layers]).view(-1, 3)
+                layers = fake.flatten(0, 1)[:, None].to(self.device).split(500)
+                digits = (
+                    torch.cat([self._classifier(x).argmax(1) for x in layers]).view(-1, 3).cpu()
+                )
             base = len(self.source.classes)
             counts = (digits @ base ** torch.arange(3)).bincount(minlength=base**3)
             scores["modes"] = int(counts.count_nonzero())
@@ -90,7 +92,8 @@ class ImageBench:
         report.save_picture(path, {path.stem: [fake[row::rows] for row in range(rows)]})
 
     def _features(self, images: Tensor) -> dict[str, Tensor]:
-        return {judge: make()((images + 1) / 2) for judge, make in JUDGES.items()}
+        images = (images.to(self.device) + 1) / 2
+        return {judge: make(self.device)(images) for judge, make in JUDGES.items()}
 
     @cached_property
     def _classifier(self) -> nn.Module:
@@ -100,12 +103,12 @@ class ImageBench:
             *(nn.Conv2d(1, 16, 4, 2, 1), nn.ReLU(), nn.Conv2d(16, 32, 4, 2, 1), nn.ReLU()),
             *(nn.Flatten(), nn.Linear(2 * self.task.size**2, 128), nn.ReLU()),
             nn.Linear(128, len(self.source.classes)),
-        )
+        ).to(self.device)
         optimizer = torch.optim.Adam(model.parameters(), 2e-3)
         with torch.enable_grad():
             for batch in torch.randint(len(self.source.images), (CLASSIFIER_STEPS, 128)):
                 optimizer.zero_grad()
-                scores = model(to_float(self.source.images[batch, :1]))
-                F.cross_entropy(scores, self.source.labels[batch]).backward()
+                scores = model(to_float(self.source.images[batch, :1].to(self.device)))
+                F.cross_entropy(scores, self.source.labels[batch].to(self.device)).backward()
                 optimizer.step()
         return model

@@ -17,6 +17,7 @@ class Method(GAN):
     per_class, pack = 4, 1
     settings: tuple[float, ...] = WEIGHTS
     first = 1.0
+    capturable = True  # In a CUDA graph, which allows no eigensolver.
 
     def __init__(self, task: Task, classes: int, colours: int, setting: float) -> None:
         super().__init__(*task.networks(classes, colours, self.pack), task.decay)
@@ -135,6 +136,8 @@ class GDPP(InFeatures):
     The eigenvalues' part has the factor of the authors' release.
     """
 
+    capturable = False
+
     @staticmethod
     def term(fake: Tensor, real: Tensor) -> Tensor:
         (values, vectors), (wanted, real_vectors) = _eigenpairs(fake), _eigenpairs(real)
@@ -161,9 +164,22 @@ class BuresGAN(InFeatures):
     @staticmethod
     def term(fake: Tensor, real: Tensor) -> Tensor:
         x, y = (F.normalize(side - side.mean(0)) for side in (fake, real))
+        if x.is_cuda:
+            return 2 - 2 * nuclear_norm(x @ y.T) / len(x)
         if len(y) > y.shape[1]:  # Fewer rows with the same covariance.
             y = torch.linalg.qr(y, "r").R
         return 2 - 2 * torch.linalg.svdvals(x @ y.T).sum() / len(x)
+
+
+def nuclear_norm(a: Tensor) -> Tensor:
+    """The sum of the singular values, by a Newton-Schulz iteration, which a CUDA graph can hold.
+
+    It finds the polar factor, which is the gradient. Values under 1e-8 of the norm count for less.
+    """
+    polar = 0.9 * F.normalize(a.detach(), dim=(0, 1))
+    for linear, cubic in [(2.5, -2.5)] * 20 + [(1.5, -0.5)] * 10:  # Fast growth, then convergence.
+        polar = polar.addmm(polar, polar.T @ polar, beta=linear, alpha=cubic)
+    return (polar * a).sum()
 
 
 class MMM(Added):
@@ -173,10 +189,10 @@ class MMM(Added):
 
     def __init__(self, task: Task, classes: int, colours: int, setting: float) -> None:
         super().__init__(task, classes, colours, setting)
-        self.mmm = MMMLoss()
+        self.mmm, self.conditional = MMMLoss(), classes > 1
 
     def term(self, real: Tensor, fake: Tensor, labels: Tensor, noise: Tensor) -> Tensor:
-        return self.mmm(fake, labels, real=real)
+        return self.mmm(fake, labels if self.conditional else None, real=real)
 
 
 class Plain(Method):
