@@ -76,14 +76,14 @@ def squared_singular_values(groups):
     return torch.linalg.svdvals(minor) ** 2 / max(minor.shape)
 
 
-def held_out_share(reals, ridge):
+def held_out_energy(reals, ridge):
     """How much of each real minor mode the other real samples explain."""
     total = 0
     for g, group in enumerate(reals):
         for i, sample in enumerate(group):
             others = [*reals[:g], torch.cat([group[:i], group[i + 1 :]]), *reals[g + 1 :]]
             total += explained((sample - group.mean(0)).reshape(1, -1), contrasts(others), ridge)
-    return total / (contrasts(reals).square().sum() + ridge * len(contrasts(reals)))
+    return total
 
 
 def explained(rows, by, ridge):
@@ -92,15 +92,10 @@ def explained(rows, by, ridge):
     return (products * torch.linalg.solve(gram, products)).sum()
 
 
-def haar_energies(x):
-    """Of images whose sides are powers of two."""
-    energies, signs = [], torch.tensor([[1.0, 1.0], [1.0, -1.0]], dtype=x.dtype)
-    kernels = torch.einsum("ai,bj->abij", signs, signs).reshape(4, 1, 2, 2) / 2
-    x = x.flatten(0, 1)[:, None]
-    while min(x.shape[2:]) >= 4:
-        bands = F.conv2d(x, kernels, stride=2)
-        x, energies = bands[:, :1], [*energies, *bands[:, 1:].square().sum((0, 2, 3))]
-    return torch.stack(energies)
+def fine_energy(x):
+    """Of images with even sides: what the means of blocks of 2 x 2 leave."""
+    blocks = x.unfold(2, 2, 2).unfold(3, 2, 2)
+    return (blocks - blocks.mean((4, 5), keepdim=True)).square().sum()
 
 
 def channel_energies(x):
@@ -119,20 +114,23 @@ def mmm_without_real(fakes, eps=0.01):
 def mmm_parts(fakes, reals, eps=0.01):
     """Spread and alignment on one batch, for groups of equal sizes and channels of range 1."""
     x, y = contrasts(fakes), contrasts(reals)
-    ridge, error = eps**2 * y.square().sum() / min(y.shape), len(y) ** -0.5
+    ridge, margin = eps**2 * y.square().sum() / min(y.shape), 0.7 / len(y) ** 0.5
     own, data = ((torch.linalg.svdvals(side) ** 2 + ridge).sqrt().log() for side in (x, y))
-    share = (explained(x, y, ridge) + ridge * len(x)) / (x.square().sum() + ridge * len(x))
-    alignment = huber_hinge((held_out_share(reals, ridge).clamp_min(1e-3) / share).log(), error)
+
+    def shortfall(ours, theirs):
+        prior, wanted = 10 * eps**2 * y.square().sum(), theirs / y.square().sum()
+        share = (ours + prior * wanted) / (x.square().sum() + prior)
+        return ((wanted + 1e-3) / (share + 1e-3)).log().reshape(-1)
+
+    gaps = [shortfall(explained(x, y, ridge), held_out_energy(reals, ridge))]
     if fakes[0].dim() == 4:
-        gaps = []
-        for energies in haar_energies, channel_energies:
-            ours, theirs = (energies(side.view(-1, *fakes[0].shape[1:])) for side in (x, y))
-            ours, theirs = (e / e.sum() + eps**2 / len(e) for e in (ours + eps**2 * theirs, theirs))
-            gaps += [(ours / theirs).sqrt().log().abs()]
-        alignment = alignment + 8 * huber_hinge(torch.cat(gaps), error).mean()
+        images = [side.view(-1, *fakes[0].shape[1:]) for side in (x, y)]
+        gaps += [-shortfall(*map(fine_energy, images))]
+        gaps += [shortfall(*map(channel_energies, images)) / 2]
     strong = [
         (torch.linalg.svdvals(side) ** 2 * eps**2 / ridge).log1p().sum() / 2 + eps**2 * min(y.shape)
         for side in (x, y)
     ]
     gap = max((data - own).mean(), (strong[1] / strong[0]).sqrt().log())
-    return {"spread": huber_hinge(gap, error / 2), "alignment": alignment / 4}
+    alignment = huber_hinge(torch.cat(gaps), margin).sum()
+    return {"spread": huber_hinge(gap, margin), "alignment": alignment / 4}

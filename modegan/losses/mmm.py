@@ -20,10 +20,11 @@ class MMMLoss(nn.Module):
     training mode it keeps running averages, since one batch cannot tell a lost mode from chance.
     The loss is the sum of these parts, which `parts` holds after each call:
         spread: the samples of one condition vary less than the data's, or in fewer directions;
-        alignment: they vary in other directions, or at other frequencies, than the data's;
+        alignment: they vary in other directions than the data's, or in finer detail;
         modes: a cluster of the data, or a class, gets less than its share of them;
         strays: they fall between the data's clusters.
-    Without `real` there is only the spread, as mean(-log s) over singular values s.
+    These see images at up to 16 px a side. Without `real` there is only the spread, on every
+    pixel, as mean(-log s) over singular values s.
 
     `fakes` is one of:
         one batch (N, ...) of one condition;
@@ -111,7 +112,7 @@ class MMMLoss(nn.Module):
     def _parts(self, fake: Batch, real: Batch | None, borrowed_labels: bool) -> dict[str, Tensor]:
         stored = dict(self.memory.named_buffers()) if self.training else {}
         recall, paired = Recall(stored, fake.scales[-1]), _is_paired(fake, real)
-        setup.check(fake, real, paired, first_call=not stored)
+        setup.check(fake, real, paired, first_call=not (stored or self.parts))
         if real is None:
             spreads = [minor_modes.unbounded_spread(x, fake.groups, self.eps) for x in fake.scales]
             return {"spread": torch.stack(spreads).mean()}

@@ -110,5 +110,5 @@ def group_sizes(ids: Tensor) -> Tensor:
 
 def group_mean(x: Tensor, ids: Tensor) -> Tensor:
     """Gives each row of x, (n, features), the mean of the rows that have its id."""
-    sums = torch.zeros_like(x).scatter_add(0, ids[:, None].expand_as(x), x)
+    sums = torch.zeros_like(x).index_add(0, ids, x)
     return sums.index_select(0, ids) / group_sizes(ids)[:, None]

@@ -143,6 +143,18 @@ def test_the_pull_on_a_generator_is_the_same_at_256_px():
     assert (large - small).norm() < 0.05 * small.norm()
 
 
+@pytest.mark.parametrize("shape", [(2, 1000), (3, 45, 70), (1, 9, 20, 20)])
+def test_fine_noise_does_not_pass_for_variety(shape):
+    mode = {2: "linear", 3: "bilinear", 4: "trilinear"}[len(shape)]
+    real, other = F.interpolate(
+        torch.randn(32, shape[0], *[5] * len(shape[1:])), shape[1:], mode=mode
+    ).chunk(2)
+    assert parts(other, real=real)["spread"] < 0.05
+    noisy = other[:1] + real.std() * torch.randn_like(real)
+    assert mmm_loss(noisy, real=real) > 0.5
+    assert value_and_gradient(partial(mmm_loss, real=real), noisy)[1].all()  # To the last edge.
+
+
 def test_one_wide_column_hides_no_collapse():
     deviations = torch.tensor([30_000, *[1] * 9])
     real, fake = torch.randn(2, 256, 10) * deviations

@@ -144,6 +144,15 @@ def test_a_module_pickled_by_0_2_0_loads():
     assert_close(seeded_call(loss), seeded_call(MMMLoss(reduction="sum", eps=0.1, alignment=0.5)))
 
 
+def test_a_memory_stored_with_other_running_means_keeps_its_bins():
+    loss = torch.load(Path(__file__).parents[1] / "stored/mmm-memory.pt", weights_only=False)
+    (loaded := MMMLoss()).load_state_dict(loss.state_dict())
+    assert_close(loaded.state_dict(), loss.state_dict(), rtol=0, atol=0)
+    masses = loss.memory.masses.clone()
+    assert loaded(points(any_of([0], 64)), real=points(any_of(range(25), 64))) > 3
+    assert loaded.memory.masses.sum() > masses.sum() > 1000
+
+
 def test_it_follows_to_but_is_not_rounded():
     loss = trained(3)
     before = copy.deepcopy(loss.state_dict())

@@ -57,4 +57,9 @@ def real_batch(real: Samples, labels: Tensor | None, fake: Batch, across_ranks: 
     tensors.check_device("real", batch.scales[0], "fakes", fake.scales[0])
     if batch.groups.shape[0] == 0:
         raise ValueError(f"real needs samples, got 0 beside {fake.groups.shape[0]} fakes")
+    alike = batch.draws == fake.draws and batch.groups.shape == fake.groups.shape
+    if (
+        alike and batch.labels is fake.labels
+    ):  # Then neither side needs cutting to the other's size.
+        batch = batch._replace(groups=fake.groups)
     return batch._replace(scales=[x.detach().to(fake.scales[0].dtype) for x in batch.scales])

@@ -3,14 +3,13 @@
 import torch
 from torch import Tensor
 
-from modegan.losses.parts import middle_modes, minor_modes, pairs
+from modegan.losses.parts import middle_modes, minor_modes, pairs, pooling
 from modegan.losses.parts.batch import Batch
-from modegan.losses.parts.hinge import TINY
+from modegan.losses.parts.hinge import TINY, beyond_chance, insistent
 from modegan.losses.parts.memory import Recall
 from modegan.ops import tensors
 
 _CLASSES = 128  # Rows in the tables of the middle modes. Row 0 is for samples with no label.
-_COARSE = 16  # Middle modes are found at this side or less.
 
 
 def paired(recall: Recall, fake: Batch, real: Batch, eps: float) -> dict[str, Tensor]:
@@ -31,10 +30,13 @@ def unpaired(
     alignment: float,
 ) -> dict[str, Tensor]:
     """With `borrowed_labels`, real has the labels of the fakes, which may not be its own."""
-    units = [_units(recall, f"_{i}", y) for i, y in enumerate(real.scales)]
-    x, y = (_coarse(side.scales[-1]) for side in (fake, real))
-    coarse_units = units[-1].expand(y.shape[1:]).flatten()
-    x, y = tensors.flatten(x) / coarse_units, tensors.flatten(y) / coarse_units
+    scales = []
+    for i, sides in enumerate(zip(fake.scales, real.scales, strict=True)):
+        x, y = map(pooling.coarse, sides)
+        units = _units(recall, f"_{i}", y)
+        scales.append((x / units, y / units))
+    x, y = map(tensors.flatten, scales[-1])
+    units = units.expand(scales[-1][1].shape[1:]).flatten()
 
     groups, real_groups = fake.groups, real.groups
     size, classes, real_classes = 1, 0 * groups, 0 * real_groups
@@ -43,20 +45,22 @@ def unpaired(
         classes, real_classes = 1 + fake.labels % (size - 1), 1 + real.labels % (size - 1)
         if borrowed_labels and real.draws == 1:
             fit = _labels_fit(recall, y, real_groups)
-            groups, real_groups = fit * groups, fit * real_groups
+            same, groups = groups is real_groups, fit * groups
+            real_groups = groups if same else fit * real_groups
             classes, real_classes = fit * classes, fit * real_classes
 
-    by_scale = [
-        minor_modes.spread_and_alignment(
-            recall, f"_{i}", a / unit, groups, b / unit, real_groups, eps, alignment
-        )
-        for i, (a, b, unit) in enumerate(zip(fake.scales, real.scales, units, strict=True))
-    ]
-    spread, misalignment = (torch.stack(part).mean() for part in zip(*by_scale, strict=True))
+    groups, real_groups = minor_modes.with_equal_freedom(groups, real_groups)
+    count, by_scale = minor_modes.freedom(groups).to(x.dtype), []
+    for i, (a, b) in enumerate(scales):
+        gaps = minor_modes.gaps(a, groups, b, real_groups, eps)
+        losses = beyond_chance(recall, f"gaps_{i}", gaps, count)
+        spread = insistent(recall, f"gain_{i}", losses[:2].amax())
+        by_scale.append(torch.stack([spread, alignment * losses[2:].sum()]))
+    spread, misalignment = torch.stack(by_scale).mean(0)
     sides = recall, x, classes, y, real_classes, size
     modes, strays = middle_modes.offset(*sides), torch.zeros_like(spread)
     if remembers:
-        starved, strays = middle_modes.bins(*sides, coarse_units, eps)
+        starved, strays = middle_modes.bins(*sides, units, eps)
         modes = modes + starved
     return {"spread": spread, "alignment": misalignment, "modes": modes, "strays": strays}
 
@@ -77,15 +81,6 @@ def _units(recall: Recall, name: str, real: Tensor) -> Tensor:
     place = (constant + (real.shape[1] - constant) // 10).clamp_max(real.shape[1] - 1)
     ranges = torch.maximum(ranges, ordered.index_select(0, place[None]))
     return torch.where(ranges == 0, 1, ranges).view(-1, *[1] * (real.dim() - 2))
-
-
-def _coarse(x: Tensor) -> Tensor:
-    for axis in range(2, x.dim()):
-        step = -(-x.shape[axis] // _COARSE)
-        if step > 1:
-            side = x.shape[axis] // step
-            x = x.narrow(axis, 0, side * step).unflatten(axis, (side, step)).mean(axis + 1)
-    return x
 
 
 def _labels_fit(recall: Recall, y: Tensor, groups: Tensor) -> Tensor:

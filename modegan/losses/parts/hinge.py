@@ -9,13 +9,16 @@ from torch import Tensor
 from modegan.losses.parts.memory import Recall
 
 TINY = 1e-30
+NOISE = 0.7  # About the deviation of a gap that rests on one sample.
 _DECAY = 1 - 1 / 32  # Running means span about 32 calls.
 
 
 def averaged(recall: Recall, name: str, value: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
     """Returns the running mean of `value`, which rests on `count` samples, and their number."""
-    total, counted = recall.add(name, torch.stack([value * count, count.expand_as(value)]), _DECAY)
-    return total / counted.clamp_min(TINY), counted.clamp_min(TINY)
+    sums = torch.stack([value.detach(), torch.ones_like(value)]) * count
+    total, counted = recall.add(name, sums, _DECAY)
+    counted = counted.clamp_min(TINY)
+    return total / counted, counted
 
 
 def with_gradient(value: Tensor, of: Tensor) -> Tensor:
@@ -29,18 +32,11 @@ def hinge(gap: Tensor, margin: Tensor | float) -> Tensor:
     return F.smooth_l1_loss(excess, torch.zeros_like(excess), reduction="none", beta=0.1)
 
 
-def beyond_chance(
-    recall: Recall,
-    name: str,
-    gap: Tensor,
-    count: Tensor,
-    noise: float = 0.5,
-    two_sided: bool = False,
-) -> Tensor:
-    """The hinge of the gap's running mean at noise / sqrt(count), with this batch's gradient."""
-    mean, counted = averaged(recall, name, gap, count)
-    mean = with_gradient(mean, gap * (count > 0))
-    return hinge(mean.abs() if two_sided else mean, noise * counted.rsqrt())
+def beyond_chance(recall: Recall, name: str, gaps: Tensor, count: Tensor) -> Tensor:
+    """Hinges of the gaps' running means at about a standard error, with this batch's gradient."""
+    means, counted = averaged(recall, name, gaps, count)
+    means = with_gradient(means, gaps * (count > 0))
+    return hinge(means, NOISE * counted.rsqrt())
 
 
 def insistent(recall: Recall, name: str, loss: Tensor) -> Tensor:

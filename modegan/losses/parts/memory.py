@@ -51,7 +51,7 @@ class Memory(nn.Module):
             if old is not recall.stored.get(name):
                 with torch.inference_mode(False):
                     self._buffers[name] = old = old.clone()
-            old.copy_(torch.where(finite, value, old))
+            torch.where(finite, value, old, out=old)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "Memory":
         """Follows a change of device but not of dtype, since half types cannot hold the sums."""

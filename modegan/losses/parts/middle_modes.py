@@ -4,6 +4,7 @@ Samples are rows here, and `classes` are rows of a table, from 0 to `size`.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from modegan.losses.parts.hinge import TINY, averaged, beyond_chance, hinge, with_gradient
@@ -22,16 +23,14 @@ def offset(
     """The squared distance between the two sides' class means, over the variance within a class."""
 
     def moments(rows: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-        counts = rows.new_zeros(size).index_add(0, ids, rows.new_ones(ids.shape))
-        sums = rows.new_zeros(size, rows.shape[1]).index_add(0, ids, rows)
+        counts = rows.new_zeros(size).index_add_(0, ids, rows.new_ones(ids.shape))
+        sums = rows.new_zeros(size, rows.shape[1]).index_add_(0, ids, rows)
         means, free = sums / counts.clamp_min(1)[:, None], (counts - 1).relu().sum()
-        return counts, means, (rows - means.index_select(0, ids)).square().sum(), free
+        energy = F.mse_loss(rows, means.index_select(0, ids), reduction="sum")
+        return counts, means, energy / free.clamp_min(1), free
 
-    (n, means, energy, free), (m, wanted, real_energy, real_free) = (
-        moments(x, classes),
-        moments(y, real_classes),
-    )
-    variance, real_variance = energy / free.clamp_min(1), real_energy / real_free.clamp_min(1)
+    n, means, variance, free = moments(x, classes)
+    m, wanted, real_variance, real_free = moments(y, real_classes)
     weights = n * m / (n + m).clamp_min(1)
     distance = weights @ (means - wanted).square().sum(1)
     by_chance = weights @ (variance / n.clamp_min(1) + real_variance / m.clamp_min(1))
@@ -61,10 +60,6 @@ def bins(
     centres, masses = recall("centres", BINS, x.shape[1]) / units, recall("masses", BINS)
     ready = (masses.min() > 0).to(x.dtype)
 
-    def tally(rows: Tensor, columns: Tensor) -> Tensor:
-        ones = x.new_ones(rows.shape)
-        return x.new_zeros(size * BINS).index_add(0, rows * BINS + columns, ones).view(size, BINS)
-
     origin = y.mean(0)  # Distances from a matrix product are exact only near the origin.
     both, moved = torch.cat([x.detach(), y, centres]) - origin, centres - origin
     squared_norms = both.square().sum(1, keepdim=True) + moved.square().sum(1)
@@ -75,7 +70,10 @@ def bins(
     prices = recall("prices", size, BINS)
     sent = (costs[:n] - prices[classes]).argmin(1)
 
-    counts = torch.stack([tally(classes, own), tally(real_classes, real_bins)])
+    places = torch.cat([classes, size + real_classes, 2 * size + classes]) * BINS
+    places = places + torch.cat([nearest, sent])
+    tallies = x.new_zeros(3 * size * BINS).index_add_(0, places, x.new_ones(places.shape))
+    counts, supply = tallies.view(3, size, BINS)[:2], tallies.view(3, size, BINS)[2]
     counts = counts.add(recall("counts", 2, size, BINS), alpha=1 - min(n, 64) / 6400)
     totals = counts.sum(2, keepdim=True).clamp_min(1e-6)
     have, wanted = counts / totals
@@ -84,7 +82,7 @@ def bins(
     missing = ((wanted - have - _SIGNIFICANT * errors).relu() * totals[0]).sum() / totals[0].sum()
 
     scale = costs[n:].mean(0) @ masses / masses.sum().clamp_min(1)
-    supply = tally(classes, sent) * (totals[1] > 0.5)
+    supply = supply * (totals[1] > 0.5)
     demand = wanted * supply.sum(1, keepdim=True)
     prices = prices + (demand - supply) * (scale * (_PRICE_RATE / max(n, 64)))
 

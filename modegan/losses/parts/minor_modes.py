@@ -6,34 +6,39 @@ Log-determinants come from Cholesky factors, since an eigensolver would make a G
 import torch
 from torch import Tensor
 
-from modegan.losses.parts.hinge import TINY, beyond_chance, insistent
-from modegan.losses.parts.memory import Recall
+from modegan.losses.parts import pooling
+from modegan.losses.parts.hinge import TINY
 from modegan.losses.parts.product import product
 from modegan.ops import tensors
 
-_BANDS = 8  # The weight of the mean band, beside 1 for the span.
+_FAINT = 1e-3  # A share of the energy that is too small to be missed.
 
 
 def freedom(groups: Tensor) -> Tensor:
     """Degrees of freedom: the number of samples, less the number of groups."""
-    return groups.shape[0] - torch.zeros_like(groups).index_fill(0, groups, 1).sum()
+    return groups.shape[0] - 1 - groups.max()
 
 
-def centred(x: Tensor, groups: Tensor, kept: Tensor | None = None) -> Tensor:
-    """Rows of x, less their group's mean. Those that are not `kept` are zero, and in no mean."""
-    weights = (torch.ones_like(groups) if kept is None else kept).to(x.dtype)[:, None]
-    sizes = torch.zeros_like(weights).index_add(0, groups, weights)[groups].clamp_min(1)
-    means = torch.zeros_like(x).index_add(0, groups, x * (weights / sizes))
-    return (x - means.index_select(0, groups)) * weights
+def centred(x: Tensor, groups: Tensor) -> Tensor:
+    return x - tensors.group_mean(x, groups)
 
 
-def _first(groups: Tensor, rank: Tensor) -> Tensor:
-    """Marks the first samples, in order of group, that have `rank` degrees of freedom."""
-    ordered, order = groups.sort(stable=True)
-    places = torch.arange(groups.shape[0], device=groups.device)
-    repeats = ordered == ordered[(places - 1).clamp_min(0)]
-    kept = repeats.cumsum(0) <= rank + 1  # The first sample counts as a repeat of itself.
-    return torch.zeros_like(kept).scatter(0, order, kept)
+def with_equal_freedom(groups: Tensor, others: Tensor) -> tuple[Tensor, Tensor]:
+    """Singular values depend on the number of samples, so both sides are cut to the same.
+
+    A sample that is cut gets a group of its own, in which its minor mode is zero.
+    """
+    if groups is others:
+        return groups, others
+    free = torch.minimum(freedom(groups), freedom(others))
+
+    def cut(ids: Tensor) -> Tensor:
+        ordered, order = ids.sort(stable=True)
+        repeats = (ordered == ordered.roll(1)) & (torch.ones_like(ids).cumsum(0) > 1)
+        joins = repeats & (repeats.cumsum(0) <= free)
+        return ids.scatter(0, order, (~joins).cumsum(0) - 1)
+
+    return cut(groups), cut(others)
 
 
 def _is_tall(x: Tensor) -> bool:
@@ -54,12 +59,6 @@ def _factor(gram: Tensor, ridge: Tensor) -> tuple[Tensor, Tensor]:
     return factor, factor.diagonal(0, -2, -1).log().sum(-1)
 
 
-def _centring(groups: Tensor, kept: Tensor, dtype: torch.dtype) -> Tensor:
-    """The matrix that does what `centred` does. It is quicker for samples with many elements."""
-    same = ((groups[:, None] == groups) & kept[:, None] & kept).to(dtype)
-    return kept.to(dtype).diag() - same / same.sum(1).clamp_min(1)
-
-
 def _rounding(energy: Tensor) -> Tensor:
     """The least ridge that keeps a rounded Gram matrix of this trace positive definite."""
     return 4 * torch.finfo(energy.dtype).eps * energy + TINY
@@ -74,88 +73,50 @@ def unbounded_spread(x: Tensor, groups: Tensor, eps: float) -> Tensor:
     return (-(ridge / size).log() / 2 - _factor(gram, ridge)[1] / rank.clamp_min(1)) * (rank > 0)
 
 
-def spread_and_alignment(
-    recall: Recall,
-    name: str,
-    fake: Tensor,
-    groups: Tensor,
-    real: Tensor,
-    real_groups: Tensor,
-    eps: float,
-    alignment: float,
-) -> tuple[Tensor, Tensor]:
-    """Singular values depend on the number of samples, so both sides are cut to the same."""
-    free = torch.minimum(freedom(groups), freedom(real_groups))
-    x, y = tensors.flatten(fake), tensors.flatten(real)
-    kept, real_kept, tall = _first(groups, free), _first(real_groups, free), _is_tall(y)
-    if tall or _is_tall(x):
-        x, y = centred(x, groups, kept), centred(y, real_groups, real_kept)
-    else:
-        x = product(_centring(groups, kept, x.dtype), x.T)
-        y = product(_centring(real_groups, real_kept, y.dtype), y.T)
+def gaps(fake: Tensor, groups: Tensor, real: Tensor, real_groups: Tensor, eps: float) -> Tensor:
+    """Log ratios by which the fakes fall short: two of spread, then any of alignment.
+
+    Alignment compares shares of the minor modes' energy: the share in the span of the real ones,
+    the share in fine detail, which must not be too large, and each channel's own.
+    """
+    x, y = centred(tensors.flatten(fake), groups), centred(tensors.flatten(real), real_groups)
     gram, real_gram = _gram(x), _gram(y)
-    count, energy, real_energy = free.to(x.dtype), gram.diagonal().sum(), real_gram.diagonal().sum()
-    rank = count.clamp(1, x.shape[1])
+    energy, real_energy = gram.diagonal().sum(), real_gram.diagonal().sum()
+    rank = freedom(groups).clamp(1, x.shape[1]).to(x.dtype)
     ridge = (eps**2 * real_energy / rank).maximum(_rounding(energy.maximum(real_energy)))
     # The volume with a small ridge sees every direction, but many faint ones can make up for a few
     # strong ones that are lost. With a ridge of the mean eigenvalue, only strong ones count.
-    ridges = torch.stack([ridge, ridge / eps**2])[:, None, None]
-    (factor, _), (wanted, wanted_strong) = _factor(real_gram, ridges)
+    ridges, least = torch.stack([ridge, ridge / eps**2])[:, None, None], eps**2 * rank
+    (factor, _), (real_volume, real_strong) = _factor(real_gram, ridges)
     volume, strong = _factor(gram, ridges)[1]
-    ratio = (wanted_strong + eps**2 * rank) / (strong + eps**2 * rank)
-    gaps = torch.stack([(wanted - volume) / rank, ratio.log() / 2])
-    spread = beyond_chance(recall, f"spread{name}", gaps, count).amax()
-    spread = insistent(recall, f"gain{name}", spread)
+    spread = (real_volume - volume) / rank, ((real_strong + least) / (strong + least)).log() / 2
 
-    misaligned = torch.zeros_like(spread)
-    if alignment > 0 and not tall:  # A tall batch spans every direction.
+    energies = []  # The fakes', the data's, and the power of their ratio.
+    if not _is_tall(y):  # A tall batch spans every direction.
         # Projections on real's span are ridge regressions. By Schur's complement, 1 / precision
         # is what the other real samples leave of each one unexplained.
-        centring = _centring(real_groups, real_kept, y.dtype)
+        centring = centred(torch.eye(y.shape[0], dtype=y.dtype, device=y.device), real_groups)
         precisions = torch.linalg.solve_triangular(factor, centring, upper=False).square().sum(0)
-        unexplained = ridge * (centring.diagonal().square() / precisions.clamp_min(TINY)).sum()
-        wanted = (1 - unexplained / (real_energy + ridge * rank)).clamp_min(1e-3)
-        along = torch.linalg.solve_triangular(factor, product(y, x) / ridge, upper=False)
-        # A collapsed generator has no direction to correct, and gets a share of 1.
-        share = (along.square().sum() + rank) / (energy / ridge + rank)
-        misaligned = beyond_chance(recall, f"span{name}", (wanted / share).log(), count, 1)
-    if alignment > 0 and min(fake.shape[2:], default=0) >= 4:
+        unexplained = (centring.diagonal().square() / precisions.clamp_min(TINY)).sum()
+        held_out = (real_energy + ridge * (rank - unexplained)).relu()
+        along = torch.linalg.solve_triangular(factor, product(y, x), upper=False)
+        energies.append(((along / ridge.sqrt()).square().sum(), held_out, 1.0))
+    if pooling.has_positions(fake):
         x, y = x.view(fake.shape), y.view(real.shape)
-        gaps = torch.cat(
-            [_log_ratios(f(x), f(y), eps) for f in (_band_energies, _channel_energies)]
-        )
-        bands = beyond_chance(recall, f"bands{name}", gaps, count, 1, two_sided=True)
-        misaligned = misaligned + _BANDS * bands.mean()
-    return spread, alignment * misaligned
-
-
-def _log_ratios(own: Tensor, wanted: Tensor, eps: float) -> Tensor:
-    """Compares the shares of two lists of energies. A collapsed generator gets the data's."""
-    own, wanted, floor = own + eps**2 * wanted + TINY, wanted + TINY, eps**2 / wanted.shape[0]
-    return ((own / own.sum() + floor).log() - (wanted / wanted.sum() + floor).log()) / 2
+        fine = energy - pooling.smooth_energy(x), real_energy - pooling.smooth_energy(y)
+        energies += [(*fine, -1.0), (_channel_energies(x), _channel_energies(y), 0.5)]
+    if not energies:
+        return torch.stack(spread)
+    rows = [(own, wanted, torch.full_like(wanted, power)) for own, wanted, power in energies]
+    own, wanted, powers = map(torch.hstack, zip(*rows, strict=True))
+    real_shares = wanted / (real_energy + TINY)
+    prior = 10 * eps**2 * real_energy + TINY  # A collapsed generator gets the data's shares.
+    shares = (own + prior * real_shares) / (energy + prior)
+    return torch.hstack([*spread, powers * ((real_shares + _FAINT) / (shares + _FAINT)).log()])
 
 
 def _channel_energies(x: Tensor) -> Tensor:
     """The energy in each channel of (N, C, ...) that the channels before it do not explain."""
     gram = product(*[x.flatten(2)] * 2).sum(0)
-    ridge = 10 * _rounding(gram.diagonal().sum())
-    return ridge * (_factor(gram, ridge)[0].diagonal().square() - 1)
-
-
-def _band_energies(x: Tensor) -> Tensor:
-    """The energy of (N, C, ...) in each band of the Haar wavelets: three an octave, for images."""
-    axes = x.dim() - 2
-    grams: list[Tensor] = []
-    while min(x.shape[2:]) >= 4:
-        halves = [side // 2 for side in x.shape[2:]]
-        for axis, half in enumerate(halves, 2):
-            x = x.narrow(axis, 0, 2 * half)
-        blocks = x.reshape(-1, *(size for half in halves for size in (half, 2)))
-        # A row for each corner of the blocks of 2 x 2. A band is a sum of the rows, with signs.
-        corners = blocks.movedim(list(range(2, 2 * axes + 1, 2)), list(range(axes)))
-        corners = corners.reshape(2**axes, -1)
-        grams.append(product(corners, corners) * 2 ** (axes * len(grams)))
-        x = corners.mean(0).view(-1, 1, *halves)
-    bits = torch.arange(2**axes, device=x.device)[:, None] >> torch.arange(axes, device=x.device)
-    signs = 1 - 2 * ((bits[1:, None] & bits).sum(2) % 2)
-    return (torch.stack(grams)[:, None] * (signs[:, None] * signs[..., None])).sum((2, 3)).flatten()
+    ridge = 10 * _rounding(gram.detach().diagonal().sum())
+    return ridge * _factor(gram, ridge)[0].diagonal().square()

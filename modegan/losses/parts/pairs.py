@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from modegan.losses.parts.hinge import TINY, averaged, hinge, with_gradient
+from modegan.losses.parts.hinge import NOISE, TINY, averaged, hinge, with_gradient
 from modegan.losses.parts.memory import Recall
 
 
@@ -20,4 +20,4 @@ def miscalibration(recall: Recall, name: str, fake: Tensor, real: Tensor, eps: f
     means, counted = averaged(recall, f"pairs{name}", distances, count)
     mean_error, mean_spread = means + eps * means[0] + TINY
     gap = with_gradient((mean_error / mean_spread).log().abs(), (2 * error - spread) / mean_error)
-    return hinge(gap, 0.7 * counted[0].rsqrt())
+    return hinge(gap, NOISE * counted[0].rsqrt())
