@@ -24,12 +24,12 @@ inline std::ostream& operator<<(std::ostream& out, const Sizes& sizes) {
   return out << ')';
 }
 
-// Python sees a ValueError.
+// Python sees a ValueError. Some versions of torch drop the type, so the first word marks it.
 template <class... Words>
 void check(bool condition, const Words&... words) {
   if (condition) return;
   std::ostringstream message;
-  (message << ... << words);
+  ((message << "modegan: ") << ... << words);
   throw std::invalid_argument(message.str());
 }
 

@@ -130,6 +130,8 @@ class Kernel:
         except RuntimeError as error:  # The stable ABI carries an exception's text, not its type.
             if str(error).startswith("CUDA out of memory"):
                 raise torch.OutOfMemoryError(str(error)) from None
+            if str(error).startswith("modegan: "):
+                raise ValueError(str(error)) from None
             raise
 
 
