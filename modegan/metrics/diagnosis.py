@@ -51,7 +51,7 @@ class Diagnosis:
         self.votes = [own.copy() for own in self.codes]  # The class that each sample looks like.
         for side, s in enumerate((pair.x, pair.y) if pair.classes else ()):
             rows, itself = (self.places[side] < _MOST).nonzero()[0], 1 - side
-            voters = nearest(s[rows], pair.x, itself + _VOTERS)[1][:, itself:]
+            voters = nearest(s[rows.tolist()], pair.x, itself + _VOTERS)[1][:, itself:]
             self.votes[side][rows] = mode(self.codes[0][voters.numpy()], 1).mode
 
     def run(self, labels: Sequence[str]) -> list[Finding]:

@@ -229,6 +229,8 @@ def test_input_diversity_in_lpips(monkeypatch):
     import torchvision
     from torchmetrics.image import LearnedPerceptualImagePatchSimilarity
 
+    # torchmetrics ships its weights in a format that torch 2.16 otherwise refuses.
+    monkeypatch.setenv("TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD", "1")
     untrained = torchvision.models.squeezenet1_1()
     monkeypatch.setattr(torchvision.models, "squeezenet1_1", lambda **_: untrained)
     lpips, x = LearnedPerceptualImagePatchSimilarity("squeeze"), torch.randn(7, 3, 32, 32).tanh()

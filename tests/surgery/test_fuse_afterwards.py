@@ -24,6 +24,7 @@ from fusing import (
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
+from torch.jit._trace import trace  # Public in torch 2.11, and no longer in 2.16.
 from torch.nn.utils import parametrizations
 from torch.overrides import has_torch_function
 from torch.utils.checkpoint import checkpoint
@@ -135,7 +136,7 @@ return y + self.b(z) + self.b({UP})"""
     [
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-        torch.jit.trace,
+        trace,
     ],
 )
 def test_an_exported_graph_needs_no_modegan(export):

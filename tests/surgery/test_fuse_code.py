@@ -10,6 +10,7 @@ from fusing import UP, Block, Calls, assert_same, calls, checked_fuse, conv, def
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.jit._script import script  # Public in torch 2.11, and no longer in 2.16.
 
 from modegan import fuse
 
@@ -159,7 +160,7 @@ def test_a_write_between_an_activation_and_its_norm():
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_parts_read_and_write_real_tensors():
     model = define(f"u = {UP}\nreturn self.b(u.clone()), self.a(self.act(u))")
-    model.b, model.act = torch.jit.script(model.b), torch.jit.script(nn.ReLU(inplace=True))
+    model.b, model.act = script(model.b), script(nn.ReLU(inplace=True))
     assert not checked_fuse(model)[0].changed
     with pytest.raises(TypeError, match="got RecursiveScriptModule"):
         fuse(model.b)

@@ -86,7 +86,8 @@ def ndb(
         tested = new if new.any() else tested
 
     real_bins, fake_bins = _cluster(x, y, fitted, bins, whiten, seed)
-    a, b = (s.bincount(minlength=bins) for s in (real_bins[counted], fake_bins[tested]))
+    a = real_bins[torch.from_numpy(counted)].bincount(minlength=bins)
+    b = fake_bins[torch.from_numpy(tested)].bincount(minlength=bins)
     n, m = int(a.sum()), int(b.sum())
     p, q, pooled = a.double() / n, b.double() / m, (a + b).double() / (n + m)
     z = ((q - p) / (pooled * (1 - pooled) * (1 / n + 1 / m)).sqrt()).nan_to_num(0)
