@@ -67,7 +67,7 @@ def feeds_neighbour() -> bool:
 
 def _stock(layer: nn.Module | None) -> type:
     """The layer's class, if calling it runs no code but PyTorch's or ours."""
-    if layer is None or intercepted(layer):
+    if layer is None or intercepted(layer) or nn.modules.module._has_any_global_hook():
         return object
     homes = kind(layer).__module__, type(layer).forward.__module__
     return kind(layer) if all(h.startswith(("torch.nn.", "modegan.")) for h in homes) else object

@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from modegan.surgery.eager import hook_table
 from modegan.surgery.pairs import FIRST, RULES, Origin, Pair
 from modegan.surgery.report import Skip
 
@@ -61,26 +62,24 @@ def _intact(x: Any) -> bool:
 def mark(x: Any, parent: Any) -> Any:
     # Only AOTAutograd's tensors have `elem`, so no mark is left on a tensor outside the graph.
     if hasattr(x, "elem") and (parent is None or _intact(parent)):
-        x.modegan_state, x.modegan_parent = _state(x), parent
+        own = [hook_table(x)] if x.requires_grad else []
+        x.modegan_state, x.modegan_hooks = _state(x), getattr(parent, "modegan_hooks", []) + own
     return x
 
 
-def choose(x: Tensor, fused: Tensor, unfused: Tensor) -> Tensor:
-    return _Switch.apply(fused, unfused, lambda: _hooked(x)) if _intact(x) else unfused
-
-
-def _hooked(x: Any) -> bool:
-    return x is not None and (bool(x._backward_hooks) or _hooked(x.modegan_parent))
+def choose(x: Any, fused: Tensor, unfused: Tensor) -> Tensor:
+    return _Switch.apply(fused, unfused, x.modegan_hooks) if _intact(x) else unfused
 
 
 class _Switch(torch.autograd.Function):
     """Returns the fused result. If an intermediate has a hook, backward runs unfused."""
 
     @staticmethod
-    def forward(ctx: Any, fused: Tensor, unfused: Tensor, hooked: Any) -> Tensor:
-        ctx.hooked = hooked
+    def forward(ctx: Any, fused: Tensor, unfused: Tensor, tables: Any) -> Tensor:
+        ctx.tables = tables
         return fused.detach()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        return (None, grad, None) if ctx.hooked() else (grad, None, None)
+        hooked = any(table() for table in ctx.tables)
+        return (None, grad, None) if hooked else (grad, None, None)

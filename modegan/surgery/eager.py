@@ -1,12 +1,12 @@
 """Fuses pairs in eager mode.
 
 The first call of a pair really runs, so the model's code only ever holds ordinary tensors. The
-second call reads the first one's input instead, unless something has been written to in between.
+second call reads a private copy of the first one's input instead, unless its own was written to.
 """
 
 import weakref
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -55,13 +55,16 @@ def call(records: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
         return func(record.origin.compute() if deferred else x, *args, **kwargs)
     activation = func is F.leaky_relu  # Most of these have no PixelNorm, and are not reported.
     unread = () if activation else ("skipped", "no convolution reads its output as it is")
-    record = replace(record, origin=found, names=callers.note(record.names, *unread))
+    names = callers.note(record.names, *unread)
     if deferred or (func in FIRST and callers.feeds_neighbour()):
-        return record
+        return Record(found, names)
     grad = torch.is_grad_enabled()
-    if activation and (kwargs.get("inplace") or not (grad and x.requires_grad)):
+    if activation:
         # In place, the input is overwritten. Without a backward pass, fusing would gain nothing.
-        return func(x, *args, **kwargs)
+        if kwargs.get("inplace") or not (grad and x.requires_grad):
+            return func(x, *args, **kwargs)
+        x = x.clone()  # No counter would show a write to x through an earlier `x.data`.
+        found = found._replace(source=x)
     # PyTorch's padding would save x, though its derivative needs only the shape.
     detour, shape = func is F.pad and grad and x.requires_grad, x.shape
     # Tensors that are made in inference mode have no version counter.
@@ -72,7 +75,7 @@ def call(records: Any, func: Any, x: Any, *args: Any, **kwargs: Any) -> Any:
             y, lambda t: t.new_zeros(shape), lambda t: func(t, *args, **kwargs), x, found.source
         )
     watchers = (*record.watchers, _watcher(y)) if y.requires_grad else record.watchers
-    records[y] = replace(record, state=_state(y, found), watchers=watchers)
+    records[y] = Record(found, names, _state(y), watchers)
     return y
 
 
@@ -80,20 +83,24 @@ def recall(records: Any, func: Any, x: Any) -> Record:
     if isinstance(x, Record):
         return x
     record = records.get(x)
-    if record and record.origin.serves(func) and record.state == _state(x, record.origin):
+    if record and record.origin.serves(func) and record.state == _state(x):
         return record
     return Record(Origin(x))
 
 
-def _state(x: Tensor, origin: Origin) -> object:
-    return x._version, x.requires_grad, origin.scale == 1 and origin.source._version
+def _state(x: Tensor) -> tuple[int, bool]:
+    return x._version, x.requires_grad
+
+
+def hook_table(x: Tensor) -> Callable[[], object]:
+    """A weak reference to x's gradient hooks, which belong to the graph and so outlive x."""
+    handle = x.register_hook(lambda _: None)
+    handle.remove()
+    return handle.hooks_dict_ref
 
 
 def _watcher(x: Tensor) -> Callable[[], bool]:
-    handle = x.register_hook(lambda _: None)
-    handle.remove()
-    # The table of hooks belongs to the graph, and so outlives the tensor.
-    tensor, hooks = weakref.ref(x), handle.hooks_dict_ref
+    tensor, hooks = weakref.ref(x), hook_table(x)
     return lambda: tensor() is not None or bool(hooks())
 
 

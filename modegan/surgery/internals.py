@@ -20,11 +20,9 @@ NAMES = (
     "torch._dynamo.eval_frame.set_code_exec_strategy",
     "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer",
     "torch.Tensor._version",
-    "torch.Tensor._backward_hooks",
+    "torch.nn.modules.module._has_any_global_hook",
     "conv._compiled_call_impl",
-    "conv._reversed_padding_repeated_twice",
     *(f"conv.{table}" for table in HOOK_TABLES),
-    *(f"torch.nn.modules.module._global{table}" for table in HOOK_TABLES),
 )
 
 # Our own layers call this even in a model that runs unfused.

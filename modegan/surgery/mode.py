@@ -143,7 +143,9 @@ class Hooks:
             return compiled.call(F.pad, args[0], layer.padding, PADDINGS[type(layer)])
         if type(layer) is not nn.Conv2d or layer.padding_mode == "zeros":
             return output
-        x = compiled.call(
-            F.pad, args[0], layer._reversed_padding_repeated_twice, layer.padding_mode
-        )
-        return F.conv2d(x, layer.weight, layer.bias, layer.stride, 0, layer.dilation, layer.groups)
+        rows, columns = (size // 2 for size in layer.kernel_size)
+        odd = layer.kernel_size == (2 * rows + 1, 2 * columns + 1)
+        if not (odd and layer.dilation == (1, 1) and layer.padding in ((rows, columns), "same")):
+            return output
+        x = compiled.call(F.pad, args[0], (columns, columns, rows, rows), layer.padding_mode)
+        return F.conv2d(x, layer.weight, layer.bias, layer.stride, groups=layer.groups)

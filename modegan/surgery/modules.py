@@ -1,7 +1,6 @@
 """Checks on modules that both kinds of surgery need."""
 
 from torch import nn
-from torch.nn.modules import module as registry
 from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
@@ -25,8 +24,7 @@ def kind(module: nn.Module) -> type[nn.Module]:
 
 def intercepted(module: nn.Module) -> bool:
     """Whether a hook, a compiler or a `forward` of this one instance sees the module's calls."""
-    tables = [getattr(module, name) for name in HOOK_TABLES]
-    tables += [getattr(registry, f"_global{name}") for name in HOOK_TABLES]
+    tables = (getattr(module, name) for name in HOOK_TABLES)
     hooks = (h for table in tables for h in table.values() if not isinstance(h, _WEIGHT_HOOKS))
     foreign = any(getattr(hook, "__module__", "") != "modegan.surgery.mode" for hook in hooks)
     return foreign or "forward" in vars(module) or module._compiled_call_impl is not None

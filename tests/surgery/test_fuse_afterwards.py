@@ -114,6 +114,22 @@ def test_pairs_are_fused_in_one_compiled_graph(call):
 
 
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_compiled_convolutions_that_pad_their_own_input():
+    options = [
+        {"size": 3, "padding": "same"},
+        {"size": 2, "padding": "same"},
+        {"size": 3, "padding": "same", "dilation": 2},
+        {"size": 3, "padding": 2},
+    ]
+    layers = (m for each in options for m in (up(), conv(**each, padding_mode="reflect")))
+    _, twin = checked_fuse(model := nn.Sequential(*layers), order=0)
+    fast, operators = compiled(model, fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(results(fast, order=0), results(twin, order=0))
+    assert operators.count("modegan.resize_conv2d.default") == 1
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_compiled_pairs_see_writes_hooks_and_graph_breaks():
     body = f"""\
 u, v, w, z = {UP}, {UP}, {UP}, {UP}

@@ -152,9 +152,10 @@ def test_writes_without_autograd(grad_mode, write, count):
         assert calls(model)["resize_conv2d"] == count
 
 
-def test_a_write_between_an_activation_and_its_norm():
-    model = define("h = self.act(x)\nx.sub_(1)\nreturn self.norm(h)")
-    assert not checked_fuse(model, order=0)[0].changed
+@pytest.mark.parametrize("alias", ["x", "x.data", "x.detach().numpy()"])
+def test_a_write_between_an_activation_and_its_norm(alias):
+    model = define(f"alias = {alias}\nh = self.act(x)\nalias -= 1\nreturn self.norm(h)")
+    assert len(checked_fuse(model, order=0)[0].changed) == 1
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")

@@ -123,6 +123,13 @@ def test_other_pairs_in_sequentials(layers):
     assert calls(model)["resize_conv2d"] == 1
 
 
+def test_a_global_hook_sees_real_tensors():
+    seen = []
+    with nn.modules.module.register_module_forward_hook(lambda *call: seen.append(call[2])):
+        assert checked_fuse(nn.Sequential(up(), conv()))[0].changed
+    assert {type(output) for output in seen} == {torch.Tensor}
+
+
 UNREAD = "no convolution reads"
 
 
