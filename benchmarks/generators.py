@@ -1,24 +1,21 @@
 """Times whole generators from your own clones, forward plus backward, before and after `fuse`."""
 
 import argparse
+import contextlib
 import copy
-import os
+import importlib
 import sys
 import tempfile
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
+from unittest import mock
 
 import torch
 from machine import peak_bytes
-from torch import Tensor, nn
-
-sys.path.insert(0, str(Path(__file__).resolve().parents[1] / "examples"))
-
-from attngan import shims
-from common import upstream
-from common.upstream import Lines
 from timing import race
+from torch import Tensor, nn
 
 import modegan
 
@@ -26,29 +23,27 @@ Generator = tuple[nn.Module, Callable[[nn.Module], list[Tensor]]]  # A model, an
 
 
 def attngan(repo: Path, batch: int) -> Generator:
-    script = upstream.find_script(repo, "code/main.py")
-    additions = [
-        Lines(script.name, "", "before", "imsize", "netG = __import__('model').G_NET()"),
-        Lines(script.name, "", "before", "imsize", upstream.stop_after(1)),
-    ]
-    arguments = ["--cfg", script.parent / "cfg" / "bird_attn2.yml"]
-    model = upstream.run(script, arguments, additions, shims.modernize)["netG"]
+    sys.path.insert(0, str(repo / "code"))
+    module = importlib.import_module("model")  # It needs easydict.
+    module.cfg.CUDA = False
+    module.cfg.GAN.GF_DIM, module.cfg.GAN.R_NUM = 32, 2  # As in cfg/bird_attn2.yml.
     mask = torch.zeros(batch, 18, dtype=torch.bool)
     inputs = torch.randn(batch, 100), torch.randn(batch, 256), torch.randn(batch, 256, 18), mask
-    return model, lambda net: net(*inputs)[0]
+    return module.G_NET(), lambda net: net(*inputs)[0]
 
 
 def pytorch_gan(repo: Path, batch: int) -> Generator:
-    script = upstream.find_script(repo, "implementations/dcgan/dcgan.py")
-    stop, before = Lines(script.name, "", "after", "generator", upstream.stop_after(1)), Path.cwd()
-    with tempfile.TemporaryDirectory() as folder:  # The script makes a folder where it starts.
-        os.chdir(folder)
-        try:
-            model = upstream.run(script, [], [stop])["generator"]
-        finally:
-            os.chdir(before)
+    """Runs the script up to the end of its generator. It reads sys.argv, and makes a folder."""
+    script = (repo / "implementations/dcgan/dcgan.py").read_text(encoding="utf-8")
+    names: dict[str, Any] = {}
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        contextlib.chdir(folder),
+        mock.patch("sys.argv", ["dcgan.py"]),
+    ):
+        exec(script.partition("class Discriminator")[0], names)
     z = torch.randn(batch, 100)
-    return model, lambda net: [net(z)]
+    return names["Generator"](), lambda net: [net(z)]
 
 
 def step(model: nn.Module, call: Callable[[nn.Module], list[Tensor]]) -> list[Tensor]:
@@ -59,7 +54,7 @@ def step(model: nn.Module, call: Callable[[nn.Module], list[Tensor]]) -> list[Te
     return [*images, torch.cat([grad.flatten() for grad in grads])]
 
 
-def measure(name: str, generator: Generator) -> str:
+def measure(name: str, generator: Generator, rounds: int) -> str:
     before, call = generator
     after, pairs = copy.deepcopy(before), copy.deepcopy(before)
     modegan.fuse(after)
@@ -73,7 +68,7 @@ def measure(name: str, generator: Generator) -> str:
                 raise SystemExit(f"{name} changed when it was fused")
 
     cpu = torch.device("cpu")
-    times = race(steps, cpu, seconds=10)
+    times = race(steps, cpu, seconds=10, least_rounds=rounds)
     peaks = {key: (peak_bytes(run, cpu) or 0) / 1e6 for key, run in steps.items()}
     cells = [
         name,
@@ -88,15 +83,16 @@ def measure(name: str, generator: Generator) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--attngan", type=Path, metavar="PATH", help="either AttnGAN")
+    parser.add_argument("--attngan", type=Path, metavar="PATH", help="davidstap/AttnGAN")
     parser.add_argument("--pytorch-gan", type=Path, metavar="PATH")
+    parser.add_argument("--rounds", type=int, default=3, help="at least (default: 3)")
     args = parser.parse_args()
     models = [
         ("AttnGAN", attngan, args.attngan, 8),
         ("PyTorch-GAN DCGAN", pytorch_gan, args.pytorch_gan, 64),
     ]
     rows = [
-        measure(f"{name}, batch {batch}", build(repo, batch))
+        measure(f"{name}, batch {batch}", build(repo, batch), args.rounds)
         for name, build, repo, batch in models
         if repo
     ]
