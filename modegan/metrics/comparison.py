@@ -15,7 +15,7 @@ from modegan.metrics.checks import TooFewSamples, as_samples, check_count
 from modegan.metrics.classes import stratified
 from modegan.metrics.diagnosis import Diagnosis
 from modegan.metrics.faults import Finding
-from modegan.metrics.feature_set import FeatureSet, Pair
+from modegan.metrics.feature_set import FeatureSet, Pair, concatenate
 from modegan.metrics.ordering import keys, shuffled
 from modegan.metrics.scores.fid import Gaussian, fit_gaussian, frechet_distance
 from modegan.metrics.scores.ndb import check_bins, default_bins
@@ -123,10 +123,13 @@ class Comparison:
         order = np.concatenate([keys(real.features), keys(fake.features)]).argsort()
         labels = real.labels + fake.labels if self.pair.classes else [None] * (n + m)
 
+        def pooled(marks: np.ndarray) -> FeatureSet:
+            own, other = marks[:n].nonzero()[0], marks[n:].nonzero()[0]
+            return concatenate([real.select(own), fake.select(other)])
+
         def dealt(names: list[str]) -> dict[str, float]:
             marks = stratified(labels, order[random.permutation(n + m)], m)
-            sets = (real.joined(chosen[:n], fake, chosen[n:]) for chosen in (~marks, marks))
-            return self._score(names, next(sets), next(sets), bins).values
+            return self._score(names, pooled(~marks), pooled(marks), bins).values
 
         floor = dealt([name for name in names if name not in ONE_SET])
         # Small sets vary most, and there repeats are cheap.

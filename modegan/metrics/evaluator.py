@@ -1,7 +1,6 @@
 """Scores streams of images."""
 
 import json
-import math
 import os
 import threading
 import unicodedata
@@ -20,7 +19,7 @@ from tqdm import tqdm
 from modegan.metrics import extractors, migration, report, statistics_file
 from modegan.metrics.checks import Array, as_labels, as_samples, as_tensor, check_count
 from modegan.metrics.comparison import METRICS, ONE_SET, Comparison, Settings
-from modegan.metrics.feature_set import FeatureSet, Pair
+from modegan.metrics.feature_set import FeatureSet, Pair, concatenate
 from modegan.metrics.files import Path
 from modegan.metrics.image_log import ImageLog
 from modegan.metrics.images import as_batch, check_range
@@ -176,7 +175,7 @@ class Evaluator(Metric):
         if self._writes(local):
             origin = self._extractor.origin(real.image_size, self.device)
             real = real if pictures else replace(real, pictures={})
-            statistics_file.save(path, real, origin, self._moments)
+            statistics_file.save(path, origin, real, self._moments)
         if self._shared(local):
             dist.barrier(self.process_group)  # Any rank may go on to load the file.
 
@@ -185,12 +184,11 @@ class Evaluator(Metric):
 
         A file of `mu` and `sigma` gives FID alone. Real images may be added for the other scores.
         """
-        header, extractor = statistics_file.read_header(path), self._extractor
-        moments, real = statistics_file.read_moments(path), None
-        if header is not None:
+        header, real, moments = statistics_file.load(path)
+        extractor = self._extractor
+        if real is not None:
             if self._state("real")[0]:
                 raise ValueError(f"loading {path} would drop the real images so far: reset() first")
-            real = statistics_file.read_features(path, header)
             timms = extractors.DINOV2.get(extractor.name) == header["extractor"]
             if timms and not self._state("fake")[0]:  # As "dinov2" was up to modegan 0.2.0.
                 change = "which is used in its place. Save the file again to get Meta's features"
@@ -252,27 +250,21 @@ class Evaluator(Metric):
         if side == "real" and self._loaded is not None:
             return self._loaded
         (features, lines), log = self._state(side), self._logs[side]
-        if len(features) > 1:
-            features[:] = [
-                torch.cat([rows.cpu() for rows in features])
-            ]  # In place, to save memory.
+        if len(features) > 1:  # Joined in place, to save memory.
+            features[:] = [torch.cat([rows.cpu() for rows in features])]
         text = b"".join(line.cpu().numpy().tobytes() for line in lines)
-        shards: list[Any] = [([rows.cpu() for rows in features], text, log.jpegs, log.largest)]
+        labels = [json.loads(line) for line in text.splitlines()]
+        sets = [FeatureSet(rows.cpu(), labels, log.jpegs, log.largest or None) for rows in features]
         if self._shared(local) and not self._is_synced:
-            own, shards = shards[0], [None] * dist.get_world_size(self.process_group)
-            dist.all_gather_object(shards, own, self.process_group)
-        parts = [rows for shard in shards for rows in shard[0]]
-        needed = side == "fake" or (set(self.settings.metrics) - set(ONE_SET) and not self._moments)
-        if needed and not parts:
-            raise ValueError(
-                f"there are no {side} images: call update(images, real={side == 'real'})"
-            )
-        return FeatureSet(
-            torch.cat(parts) if len(parts) > 1 else parts[0] if parts else torch.empty(0, 1),
-            [json.loads(line) for shard in shards for line in shard[1].splitlines()],
-            {key: jpeg for shard in shards for key, jpeg in shard[2].items()},
-            max((shard[3] for shard in shards), key=math.prod) or None,
-        )
+            ranks: list[Any] = [None] * dist.get_world_size(self.process_group)
+            dist.all_gather_object(ranks, sets, self.process_group)
+            sets = [shard for rank in ranks for shard in rank]
+        if sets:
+            return concatenate(sets)
+        if side == "fake" or (set(self.settings.metrics) - set(ONE_SET) and not self._moments):
+            advice = f"call update(images, real={side == 'real'})"
+            raise ValueError(f"there are no {side} images: {advice}")
+        return FeatureSet(torch.empty(0, 1), [])
 
     @metric
     def _compare(self, local: bool) -> Comparison:

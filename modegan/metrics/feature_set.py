@@ -1,5 +1,6 @@
 """The features of the real and the generated images, and how their labels relate."""
 
+import math
 import re
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -31,9 +32,14 @@ class FeatureSet:
             return self
         return FeatureSet(self.features[list(rows)], [self.labels[row] for row in rows])
 
-    def joined(self, marks: np.ndarray, other: "FeatureSet", theirs: np.ndarray) -> "FeatureSet":
-        a, b = self.select(marks.nonzero()[0]), other.select(theirs.nonzero()[0])
-        return FeatureSet(torch.cat([a.features, b.features]), a.labels + b.labels)
+
+def concatenate(sets: list[FeatureSet]) -> FeatureSet:
+    return FeatureSet(
+        torch.cat([part.features for part in sets]) if len(sets) > 1 else sets[0].features,
+        [label for part in sets for label in part.labels],
+        {key: jpeg for part in sets for key, jpeg in part.pictures.items()},
+        max((part.image_size or () for part in sets), key=math.prod) or None,
+    )
 
 
 class Pair:

@@ -15,7 +15,7 @@ FORMAT, VERSION = "modegan statistics", 1
 Moments = tuple[Tensor, Tensor]  # The mean and the covariance.
 
 
-def save(path: Path, real: FeatureSet, origin: dict[str, Any], moments: Moments | None) -> None:
+def save(path: Path, origin: dict[str, Any], real: FeatureSet, moments: Moments | None) -> None:
     """`origin` has the extractor's name, its resize, and its features of a probe image."""
     header = {"format": FORMAT, "version": VERSION, **origin}
     header |= {"labels": real.labels, "image_size": real.image_size}
@@ -32,37 +32,28 @@ def save(path: Path, real: FeatureSet, origin: dict[str, Any], moments: Moments 
         )
 
 
-def read_header(path: Path) -> dict[str, Any] | None:
-    """None for another package's file."""
+def load(path: Path) -> tuple[dict[str, Any], FeatureSet | None, Moments | None]:
+    """Returns what `save` was given. Another package's file has moments alone."""
     with reading(path), np.load(path) as archive:
         if "modegan" not in archive:
             if "mu" in archive and "sigma" in archive:
-                return None
+                return {}, None, _moments(archive)
             raise ValueError(f"it has neither {FORMAT} nor mu and sigma, but {archive.files[:9]}")
-        header: dict[str, Any] = json.loads(archive["modegan"].tobytes())
+        header = json.loads(archive["modegan"].tobytes())
         if header["version"] > VERSION:
             raise ValueError(f"its version {header['version']} needs a newer modegan")
-    return header
-
-
-def read_features(path: Path, header: dict[str, Any]) -> FeatureSet:
-    with reading(path), np.load(path) as archive:
         features = torch.from_numpy(archive["features"])
         jpegs = np.split(archive["pictures"], archive["picture_sizes"].cumsum()[:-1])
         rows = zip(keys(features).tolist(), jpegs, header["labels"], strict=True)
         pictures = {key: jpeg.tobytes() for key, jpeg, _ in rows if len(jpeg)}
         size = header["image_size"] and tuple(header["image_size"])
-    return FeatureSet(features, header["labels"], pictures, size)
+        real = FeatureSet(features, header["labels"], pictures, size)
+        return header, real, _moments(archive) if "mu" in archive else None
 
 
-def read_moments(path: Path) -> Moments | None:
-    with reading(path), np.load(path) as archive:
-        if "mu" not in archive:
-            return None
-        mu, sigma = (torch.from_numpy(archive[name].astype("f8")) for name in ("mu", "sigma"))
-        if mu.dim() != 1 or sigma.shape != 2 * mu.shape or not (mu + sigma).isfinite().all():
-            shapes = f"{tuple(mu.shape)} and {tuple(sigma.shape)}"
-            raise ValueError(
-                f"mu and sigma must be finite, of shapes (d,) and (d, d), got {shapes}"
-            )
+def _moments(archive: Any) -> Moments:
+    mu, sigma = (torch.from_numpy(archive[name].astype("f8")) for name in ("mu", "sigma"))
+    if mu.dim() != 1 or sigma.shape != 2 * mu.shape or not (mu + sigma).isfinite().all():
+        shapes = f"{tuple(mu.shape)} and {tuple(sigma.shape)}"
+        raise ValueError(f"mu and sigma must be finite, of shapes (d,) and (d, d), got {shapes}")
     return mu, sigma

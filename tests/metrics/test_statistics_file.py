@@ -13,7 +13,7 @@ FIXTURE = Path(__file__).parents[1] / "stored" / "statistics-1.npz"
 
 
 def stored_pictures(path):
-    return len(statistics_file.read_features(path, statistics_file.read_header(path)).pictures)
+    return len(statistics_file.load(path)[1].pictures)
 
 
 @pytest.mark.parametrize("pictures", [False, True])
