@@ -158,6 +158,17 @@ def test_a_write_between_an_activation_and_its_norm(alias):
     assert len(checked_fuse(model, order=0)[0].changed) == 1
 
 
+def test_an_activation_and_its_norm_save_one_tensor_for_two():
+    def saved(model):
+        tensors = []
+        with torch.autograd.graph.saved_tensors_hooks(tensors.append, lambda _: None):
+            model(torch.randn(2, 2, 4, 3, dtype=torch.float64, requires_grad=True))
+        return len({tensor.data_ptr() for tensor in tensors})
+
+    _, twin = checked_fuse(model := define("return self.norm(self.act(x))"))
+    assert (saved(model), saved(twin)) == (1, 2)
+
+
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_parts_read_and_write_real_tensors():
     model = define(f"u = {UP}\nreturn self.b(u.clone()), self.a(self.act(u))")
