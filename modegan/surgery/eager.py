@@ -1,7 +1,8 @@
 """Fuses pairs in eager mode.
 
 The first call of a pair really runs, so the model's code only ever holds ordinary tensors. The
-second call reads a private copy of the first one's input instead, unless its own was written to.
+second call reads a private copy of the first one's input instead, unless the tensor in between
+has been written to.
 """
 
 import weakref
