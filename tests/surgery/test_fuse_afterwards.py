@@ -24,6 +24,7 @@ from fusing import (
 from torch import nn
 from torch._dynamo.backends.common import aot_autograd
 from torch.autograd import forward_ad
+from torch.jit._trace import trace  # Public in torch 2.11, and no longer in 2.16.
 from torch.nn.utils import parametrizations
 from torch.overrides import has_torch_function
 from torch.utils.checkpoint import checkpoint
@@ -113,6 +114,22 @@ def test_pairs_are_fused_in_one_compiled_graph(call):
 
 
 @pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
+def test_compiled_convolutions_that_pad_their_own_input():
+    options = [
+        {"size": 3, "padding": "same"},
+        {"size": 2, "padding": "same"},
+        {"size": 3, "padding": "same", "dilation": 2},
+        {"size": 3, "padding": 2},
+    ]
+    layers = (m for each in options for m in (up(), conv(**each, padding_mode="reflect")))
+    _, twin = checked_fuse(model := nn.Sequential(*layers), order=0)
+    fast, operators = compiled(model, fullgraph=True)
+    with torch.no_grad():
+        torch.testing.assert_close(results(fast, order=0), results(twin, order=0))
+    assert operators.count("modegan.resize_conv2d.default") == 1
+
+
+@pytest.mark.filterwarnings("ignore:Your compiler for AOTAutograd")
 def test_compiled_pairs_see_writes_hooks_and_graph_breaks():
     body = f"""\
 u, v, w, z = {UP}, {UP}, {UP}, {UP}
@@ -135,7 +152,7 @@ return y + self.b(z) + self.b({UP})"""
     [
         lambda model, x: torch.export.export(model, (x,), strict=False).module(),
         lambda model, x: torch.export.export(model, (x,), strict=True).module(),
-        torch.jit.trace,
+        trace,
     ],
 )
 def test_an_exported_graph_needs_no_modegan(export):

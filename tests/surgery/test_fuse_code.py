@@ -10,6 +10,7 @@ from fusing import UP, Block, Calls, assert_same, calls, checked_fuse, conv, def
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from torch.jit._script import script  # Public in torch 2.11, and no longer in 2.16.
 
 from modegan import fuse
 
@@ -151,15 +152,27 @@ def test_writes_without_autograd(grad_mode, write, count):
         assert calls(model)["resize_conv2d"] == count
 
 
-def test_a_write_between_an_activation_and_its_norm():
-    model = define("h = self.act(x)\nx.sub_(1)\nreturn self.norm(h)")
-    assert not checked_fuse(model, order=0)[0].changed
+@pytest.mark.parametrize("alias", ["x", "x.data", "x.detach().numpy()"])
+def test_a_write_between_an_activation_and_its_norm(alias):
+    model = define(f"alias = {alias}\nh = self.act(x)\nalias -= 1\nreturn self.norm(h)")
+    assert len(checked_fuse(model, order=0)[0].changed) == 1
+
+
+def test_an_activation_and_its_norm_save_one_tensor_for_two():
+    def saved(model):
+        tensors = []
+        with torch.autograd.graph.saved_tensors_hooks(tensors.append, lambda _: None):
+            model(torch.randn(2, 2, 4, 3, dtype=torch.float64, requires_grad=True))
+        return len({tensor.data_ptr() for tensor in tensors})
+
+    _, twin = checked_fuse(model := define("return self.norm(self.act(x))"))
+    assert (saved(model), saved(twin)) == (1, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_torchscript_parts_read_and_write_real_tensors():
     model = define(f"u = {UP}\nreturn self.b(u.clone()), self.a(self.act(u))")
-    model.b, model.act = torch.jit.script(model.b), torch.jit.script(nn.ReLU(inplace=True))
+    model.b, model.act = script(model.b), script(nn.ReLU(inplace=True))
     assert not checked_fuse(model)[0].changed
     with pytest.raises(TypeError, match="got RecursiveScriptModule"):
         fuse(model.b)
