@@ -32,6 +32,18 @@ class Dataset:
     classes: list[str]
     modes: Tensor | None = None  # If they can be counted: (classes, modes, channels, size, size)
 
+    def counts(self) -> Tensor:
+        return self.labels.bincount(minlength=len(self.classes))
+
+    def members(self) -> list[Tensor]:
+        """The indices of each class's images."""
+        return [(self.labels == c).nonzero()[:, 0] for c in range(len(self.classes))]
+
+    def subset(self, indices: list[Tensor]) -> "Dataset":
+        """Takes a tensor of indices for each of the first classes."""
+        chosen = torch.cat(indices)
+        return Dataset(self.images[chosen], self.labels[chosen], self.classes[: len(indices)])
+
 
 def to_float(images: Tensor) -> Tensor:
     return images if images.is_floating_point() else images / 127.5 - 1
@@ -50,20 +62,45 @@ def load(path: Path | None, size: int, least: int = 1, keep: list[int] | None = 
         dataset = idx_files(path, size)
     else:
         dataset = class_folders(path, size)
+    return limit(dataset, least, keep)
+
+
+def limit(dataset: Dataset, least: int, keep: list[int] | None = None) -> Dataset:
     if keep:
         dataset = first_of_each(dataset, keep)
-    for name, count in zip(dataset.classes, dataset.labels.bincount().tolist(), strict=True):
+    for name, count in zip(dataset.classes, dataset.counts().tolist(), strict=True):
         if count < least:
             raise SystemExit(f"class {name!r} has {count} images, and needs {least} or more")
     return dataset
 
 
 def first_of_each(dataset: Dataset, counts: list[int]) -> Dataset:
-    have = dataset.labels.bincount().tolist()
+    have = dataset.counts().tolist()
     if len(counts) > len(have) or any(n > most for n, most in zip(counts, have, strict=False)):
         raise SystemExit(f"cannot keep {counts} images of classes that have {have}")
-    chosen = torch.cat([(dataset.labels == c).nonzero()[:n, 0] for c, n in enumerate(counts)])
-    return Dataset(dataset.images[chosen], dataset.labels[chosen], dataset.classes[: len(counts)])
+    return dataset.subset([m[:n] for m, n in zip(dataset.members(), counts, strict=False)])
+
+
+def named_classes(dataset: Dataset, names: list[str]) -> Dataset:
+    if len(set(names) & set(dataset.classes)) < len(names):
+        raise SystemExit(f"--classes takes different names from {dataset.classes}, got {names}")
+    members = [dataset.members()[dataset.classes.index(name)] for name in names]
+    labels = torch.repeat_interleave(torch.tensor([len(m) for m in members]))
+    return Dataset(dataset.images[torch.cat(members)], labels, names)
+
+
+def split(dataset: Dataset, share: float) -> tuple[Dataset, Dataset]:
+    """Holds out a random `share` of each class, the same in every run, and returns it second."""
+    random = torch.Generator().manual_seed(0)
+    members = [m[torch.randperm(len(m), generator=random)] for m in dataset.members()]
+    held, kept = zip(*(m.tensor_split([round(share * len(m))]) for m in members), strict=True)
+    return dataset.subset(kept), dataset.subset(held)
+
+
+def tiles(dataset: Dataset, n: int) -> Dataset:
+    """Cuts each image into n x n. The first tiles of all images come before any second one."""
+    images = [tile for row in dataset.images.chunk(n, 2) for tile in row.chunk(n, 3)]
+    return Dataset(torch.cat(images), dataset.labels.repeat(n * n), dataset.classes)
 
 
 def plaids(size: int, copies: int = 32) -> Dataset:

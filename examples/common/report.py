@@ -34,33 +34,27 @@ def distances(x: Tensor, y: Tensor) -> Tensor:
     return torch.cdist(x.flatten(1), y.flatten(1))
 
 
-def print_table(real: list[Tensor], samples: dict[str, list[Tensor]], modes: Tensor | None) -> None:
-    # A plaid has about 16 near copies among the real images, so its neighbours must reach further.
-    k = 5 if modes is None else 20
-    print(f"\n{'':16}{'diversity':>10}{'coverage':>10}" + ("" if modes is None else "     modes"))
-    for title, fake in samples.items():
-        found = "" if modes is None else f"{modes_found(modes, fake):7}/{modes.shape[:2].numel()}"
-        print(f"{title:16}{diversity(real, fake):10.2f}{coverage(real, fake, k):10.2f}{found}")
-
-
 def to_picture(image: Tensor) -> Image.Image:
     """Takes (1 or 3, H, W) in [-1, 1]."""
     pixels = ((image + 1) * 127.5).clamp(0, 255).round().byte().expand(3, -1, -1)
     return Image.fromarray(pixels.permute(1, 2, 0).contiguous().numpy())
 
 
+def grid(rows: list[Tensor]) -> Tensor:
+    """Lays out batches as the rows of one image, as long as the shortest."""
+    count = min(map(len, rows))
+    tiles = F.pad(torch.stack([x[:count] for x in rows]), (0, 2, 0, 2), value=1)
+    return tiles.permute(2, 0, 3, 1, 4).flatten(3).flatten(1, 2)
+
+
 def save_picture(
     path: Path, panels: dict[str, list[Tensor]], rows: int = 10, columns: int = 8
 ) -> None:
     """Writes the panels side by side, each with a row for a class."""
-    grids = []
-    for samples in panels.values():
-        count = min(columns, *map(len, samples))
-        tiles = F.pad(torch.stack([x[:count] for x in samples[:rows]]), (0, 2, 0, 2), value=1)
-        grid = tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)
-        grids.append(F.pad(grid, (0, 0, 6, 6, 26, 4), value=1))
-    picture = to_picture(torch.cat(grids, 1).permute(2, 0, 1))
+    grids = [grid([x[:columns] for x in samples[:rows]]) for samples in panels.values()]
+    grids = [F.pad(x, (6, 6, 26, 4), value=1) for x in grids]
+    picture = to_picture(torch.cat(grids, 2))
     for place, title in enumerate(panels):
-        corner = place * grids[0].shape[1] + 6, 4
+        corner = place * grids[0].shape[2] + 6, 4
         ImageDraw.Draw(picture).text(corner, title, fill="black", font_size=15)
     picture.save(path)

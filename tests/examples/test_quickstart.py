@@ -1,5 +1,6 @@
 """The quickstart, its data and its scores."""
 
+import runpy
 import sys
 
 import pytest
@@ -32,6 +33,42 @@ def test_quickstart_runs(kind, tmp_path, monkeypatch, capsys):
     assert len(rows) == 2 and "nan" not in "".join(rows)
     with Image.open(tmp_path / "out" / "samples.png") as picture:
         assert picture.width > 3 * 2 * 32
+
+
+@pytest.fixture
+def one_thread():
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+def test_the_loss_brings_back_modes(one_thread):
+    found = []
+    for weight in 0, 2:
+        torch.manual_seed(0)
+        found.append(quickstart.found_modes(quickstart.learn_points(weight, 1200, "cpu")).sum())
+    assert found[1] >= found[0] + 5
+
+
+def test_the_loss_makes_the_generator_use_its_noise(one_thread):
+    plaids, diversity = data.plaids(32, 2), []
+    real = data.to_float(plaids.images).chunk(6)
+    for weight in 0, 2:
+        torch.manual_seed(0)
+        diversity.append(
+            report.diversity(real, quickstart.learn_images(plaids, weight, 100, "cpu"))
+        )
+    assert diversity[0] < 0.4 and diversity[1] > 0.7
+
+
+@pytest.mark.parametrize("missing", ["PIL", "matplotlib"])
+def test_a_missing_package_is_named_before_the_data_is_read(missing, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    monkeypatch.delitem(sys.modules, "common")
+    monkeypatch.setattr(sys, "argv", ["quickstart", "--data", "nowhere"])
+    with pytest.raises(SystemExit, match=rf'needs {missing}: pip install "\.\[dev\]"'):
+        runpy.run_path(quickstart.__file__, run_name="__main__")
 
 
 def test_bad_data_is_named(tmp_path):
