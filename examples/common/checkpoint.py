@@ -9,6 +9,8 @@ import torch
 from modegan.metrics import atomic_write
 
 VERSION = 1
+# What a model had for each option before that option existed.
+EARLIER = {"MMMGAN": {"noise": 100, "condition": 0}}
 
 
 def write(path: Path, fill: Callable[[IO[bytes]], object]) -> None:
@@ -34,6 +36,7 @@ def load(path: Path) -> dict[str, Any]:
         raise SystemExit(f"{path} is not a checkpoint of these examples")
     if content["version"] > VERSION:
         raise SystemExit(f"{path} has format version {content['version']}: upgrade modegan")
+    content["settings"] = EARLIER.get(content["settings"].get("model"), {}) | content["settings"]
     return content
 
 

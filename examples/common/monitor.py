@@ -8,7 +8,7 @@ import torch
 from matplotlib.figure import Figure
 
 from common import checkpoint, report
-from common.data import to_float
+from common.data import Dataset, to_float
 from common.features import NAME, resnet18_64px
 from common.loop import Loop
 from modegan import metrics
@@ -17,8 +17,12 @@ SHOWN = ("fid", "coverage", "diversity", "ndb", "jsd")
 
 
 class Monitor:
-    def __init__(self, loop: Loop, out: Path, features: str, count: int) -> None:
-        self.loop, self.out, self.count = loop, out, count
+    """Both sides have the training set's shares of the classes, as an unconditional model does."""
+
+    def __init__(
+        self, loop: Loop, held_out: Dataset | None, out: Path, features: str, count: int
+    ) -> None:
+        self.loop, self.out = loop, out
         (out / "grids").mkdir(parents=True, exist_ok=True)
         try:
             self.evaluator = metrics.Evaluator(
@@ -31,12 +35,16 @@ class Monitor:
             ).to(loop.device)
         except OSError as error:
             raise SystemExit(error) from None
-        data, random = loop.data, torch.Generator().manual_seed(0)
-        for label, name in enumerate(data.classes):
-            members = (data.labels == label).nonzero()[:, 0]
-            chosen = members[torch.randperm(len(members), generator=random)[:count]]
-            self._add(to_float(data.images[chosen]), True, name)
-        self.path, self.protocol = out / "scores.json", {"features": features, "scored": count}
+        data, random = held_out or loop.data, torch.Generator().manual_seed(0)
+        sizes = loop.data.counts()
+        scale = (data.counts()[: len(sizes)].clamp(max=count) / sizes).min()
+        self.counts, self.real = (scale * sizes).round().long().clamp(min=2).tolist(), []
+        for name, members, n in zip(data.classes, data.members(), self.counts, strict=False):
+            chosen = members[torch.randperm(len(members), generator=random)[:n]]
+            self.real.append(to_float(data.images[chosen]))
+            self._add(self.real[-1], True, name)
+        self.path = out / "scores.json"
+        self.protocol = {"features": features, "scored": count, "held_out": bool(held_out)}
         rows = json.loads(self.path.read_bytes()) if self.path.exists() else []
         rows = [row for row in rows if row["step"] <= loop.gan.step]
         self.rows = [row for row in rows if self.protocol.items() <= row.items()]
@@ -44,29 +52,47 @@ class Monitor:
 
     def update(self) -> None:
         gan, classes = self.loop.gan, self.loop.data.classes
-        samples = gan.sample(range(len(classes)), self.count)
+        samples = gan.sample(range(len(classes)), max(self.counts))
         grid = self.out / "grids" / f"{gan.step:06}.png"
         report.save_picture(grid, {f"step {gan.step}": samples})
+        samples = [x[:n] for x, n in zip(samples, self.counts, strict=True)]
         self.evaluator.reset_fake()
         for name, images in zip(classes, samples, strict=True):
             self._add(images, False, name)
         result = self.evaluator.compute()
         shown = {name: result["scores"][name] for name in SHOWN if name in result["scores"]}
         row = {"step": gan.step, **self.protocol, "scores": shown | gan.measure(samples)}
+        row["real"] = gan.measure(self.real)
         row["classes"] = {name: result["classes"][name]["scores"] for name in result["classes"]}
         self.rows = [old for old in self.rows if old["step"] != gan.step] + [row]
-        text = json.dumps(self.others + self.rows)
-        checkpoint.write(self.path, lambda file: file.write(text.encode()))
+        self._write()
         self._plot()
+
+    def is_current(self) -> bool:
+        return bool(self.rows) and self.rows[-1]["step"] == self.loop.gan.step
+
+    def conclude(self, classes: dict[str, dict[str, float]]) -> None:
+        """Adds scores of each class to the last row, and their means to its overall scores."""
+        row = self.rows[-1]
+        for name, scores in classes.items():
+            row["classes"].setdefault(name, {}).update(scores)
+            row["scores"] |= {key: fmean(each[key] for each in classes.values()) for key in scores}
+        row["final"] = True
+        self._write()
 
     def table(self) -> str:
         last = self.rows[-1]
         names = list(last["scores"])
-        lines = [f"{'':12}" + "".join(f"{name:>13}" for name in names)]
-        for title, scores in [*sorted(last["classes"].items()), ("all", last["scores"])]:
+        lines = [f"{'':16}" + "".join(f"{name:>13}" for name in names)]
+        real = [("real", last["real"])] if last["real"] else []
+        for title, scores in [*sorted(last["classes"].items()), ("all", last["scores"]), *real]:
             cells = (f"{scores[name]:13.4g}" if name in scores else " " * 13 for name in names)
-            lines.append(f"{title:12}" + "".join(cells))
+            lines.append(f"{title:16}" + "".join(cells))
         return "\n".join([*lines, f"\nGrids, curves and scores are in {self.out}"])
+
+    def _write(self) -> None:
+        text = json.dumps(self.others + self.rows)
+        checkpoint.write(self.path, lambda file: file.write(text.encode()))
 
     def _add(self, images: torch.Tensor, real: bool, name: str) -> None:
         self.evaluator.update(images, real, [name] * len(images))

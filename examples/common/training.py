@@ -3,7 +3,7 @@
 import argparse
 import os
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -12,12 +12,13 @@ import torch
 import torch.distributed as dist
 from tqdm import tqdm
 
-from common import checkpoint, data, features
+from common import checkpoint, data, features, require
 from common.gan import GAN
 from common.loop import Loop
 
 # These may change when a run resumes. The other options are the model's.
 RUN_OPTIONS = ("data", "steps", "out", "seed", "device", "amp", "every", "features", "scored")
+Final = Callable[[GAN, data.Dataset], dict[str, dict[str, float]]]  # Scores for each class.
 
 
 def argument_parser(description: str, steps: int, out: str) -> argparse.ArgumentParser:
@@ -39,8 +40,21 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def main(model: type[GAN], description: str, steps: int) -> None:
-    """Trains model(classes, colours, options), whose options `model.add_options` declares."""
+def share(text: str) -> float:
+    if not 0 <= float(text) < 1:
+        raise ValueError(text)
+    return float(text)
+
+
+def require_scoring(name: str) -> None:
+    require("matplotlib", "torchmetrics", *([] if name == "pixels" else ["timm"]))
+
+
+def main(model: type[GAN], description: str, steps: int, final: Final | None = None) -> None:
+    """Trains model(classes, colours, options), whose options `model.add_options` declares.
+
+    `final` adds scores that are too slow to take at every checkpoint.
+    """
     name = model.__name__
     parser = argument_parser(description, steps, f"runs/{name.lower()}")
     add = parser.add_argument
@@ -48,13 +62,17 @@ def main(model: type[GAN], description: str, steps: int) -> None:
     add("--every", type=positive, default=500, metavar="N", help="steps between checkpoints")
     add("--features", default="pixels", help=f"as in modegan score, or {features.NAME}")
     add("--scored", type=positive, default=200, metavar="N", help="images of each class")
+    add("--classes", dest="names", nargs="+", metavar="NAME", help="default: all")
+    add("--held-out", type=share, default=0.0, metavar="SHARE", help="of images, only for scoring")
+    add("--tiles", type=positive, default=1, metavar="N", help="cut each image into N x N")
     add("--keep", type=positive, nargs="+", metavar="N", help="use so many images of each class")
     model.add_options(parser.add_argument_group("the model"))
     args = parser.parse_args()
     options = {key: value for key, value in vars(args).items() if key not in RUN_OPTIONS}
 
+    require_scoring(args.features)
     least = model(1, 3, args).per_class  # Names a bad option before the images are read.
-    dataset = data.load(args.data, args.size, least, args.keep)
+    dataset, held_out = _datasets(args, least)
     settings = {
         "model": name,
         "classes": dataset.classes,
@@ -67,14 +85,31 @@ def main(model: type[GAN], description: str, steps: int) -> None:
     gan = build(model, settings)
     with _ranks(torch.device(args.device)) as device:
         loop = Loop(gan, dataset, args.seed, device, args.amp and getattr(torch, args.amp))
-        _train(loop, settings, args)
+        _train(loop, held_out, settings, args, final)
+
+
+def _datasets(args: argparse.Namespace, least: int) -> tuple[data.Dataset, data.Dataset | None]:
+    """Images are held out before they are cut, so the two sets share no photograph."""
+    dataset, held_out = data.load(args.data, args.size * args.tiles), None
+    if args.names:
+        dataset = data.named_classes(dataset, args.names)
+    if args.held_out:
+        dataset, held_out = data.split(dataset, args.held_out)
+        held_out = data.limit(data.tiles(held_out, args.tiles), 2)
+    return data.limit(data.tiles(dataset, args.tiles), least, args.keep), held_out
 
 
 def build(model: type[GAN], settings: dict[str, Any]) -> GAN:
     return model(len(settings["classes"]), settings["colours"], argparse.Namespace(**settings))
 
 
-def _train(loop: Loop, settings: dict[str, Any], args: argparse.Namespace) -> None:
+def _train(
+    loop: Loop,
+    held_out: data.Dataset | None,
+    settings: dict[str, Any],
+    args: argparse.Namespace,
+    final: Final | None,
+) -> None:
     from common.monitor import Monitor  # It is slow to import, and the other examples need none.
 
     path = args.out / "checkpoint.pt"
@@ -86,7 +121,7 @@ def _train(loop: Loop, settings: dict[str, Any], args: argparse.Namespace) -> No
         for _ in loop.run(args.steps):
             pass
         return
-    monitor = Monitor(loop, args.out, args.features, args.scored)
+    monitor = Monitor(loop, held_out, args.out, args.features, args.scored)
     title, start = settings["model"], loop.gan.step
     for step in tqdm(loop.run(args.steps), title, max(args.steps, start), initial=start):
         if step % args.every == 0 or step == args.steps:
@@ -94,7 +129,10 @@ def _train(loop: Loop, settings: dict[str, Any], args: argparse.Namespace) -> No
             monitor.update()
     if start >= args.steps:
         print(f"{path} is already at step {start}")
-        monitor.update()
+        if not monitor.is_current():
+            monitor.update()
+    if final and "final" not in monitor.rows[-1]:
+        monitor.conclude(final(loop.gan, loop.data))
     print(monitor.table())
 
 

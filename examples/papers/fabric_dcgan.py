@@ -63,4 +63,4 @@ class FabricDCGAN(GAN):
 
 
 if __name__ == "__main__":
-    training.main(FabricDCGAN, __doc__, steps=1500)
+    training.main(FabricDCGAN, __doc__, steps=9000)

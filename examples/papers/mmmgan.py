@@ -1,7 +1,10 @@
 """MMMGAN (Sun et al., 2022): a conditional DCGAN, with a loss on m draws for each label.
 
-The paper keeps DCGAN's hyperparameters and one-hot labels, and weights its loss by 2. It does not
-give m, so we take MSGAN's 2. --loss printed is its equations, and --loss mmm this library's form.
+The paper keeps DCGAN's hyperparameters, and weights its loss by 2. It does not give m, so we take
+MSGAN's 2. --loss printed is its equations, and --loss mmm this library's form.
+
+It blames collapse on a condition that is wider than the noise, which is the default here. Its own
+DCGAN, which does not collapse in short runs, is --condition 0 --noise 100.
 """
 
 import sys
@@ -14,10 +17,10 @@ from torch import Tensor
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from common import dcgan, training
+from common import data, dcgan, training
 from common.gan import GAN, Terms
 
-from modegan import MMMLoss, ModeSeekingLoss
+from modegan import MMMLoss, ModeSeekingLoss, metrics
 
 WEIGHTS = {"none": 0.0, "mode-seeking": 1.0, "printed": 2.0, "mmm": 2.0}
 
@@ -28,13 +31,20 @@ class MMMGAN(GAN):
         parser.add_argument("--loss", choices=WEIGHTS, default="mmm")
         parser.add_argument("--weight", type=float, help=f"default: {WEIGHTS}")
         parser.add_argument("--draws", type=int, choices=[2, 4, 8, 16], default=2)
+        wide = "numbers in each class's fixed random vector, or 0 for one-hot labels"
+        parser.add_argument("--condition", type=int, default=128, help=wide)
+        parser.add_argument("--noise", type=training.positive, default=32)
         parser.add_argument("--size", type=int, default=32)
-        parser.add_argument("--width", type=training.positive, default=16)
+        parser.add_argument("--width", type=training.positive, default=32)
 
     def __init__(self, classes: int, colours: int, options: Namespace) -> None:
-        widths = dcgan.widths(options.size, options.width)
+        if options.condition < 0:
+            raise SystemExit(f"--condition must not be negative, got {options.condition}")
+        widths, self.noise = dcgan.widths(options.size, options.width), options.noise
+        wide = options.condition
+        conditions = torch.randn(classes, wide) if wide else torch.eye(classes)
         super().__init__(
-            dcgan.Generator(self.noise, torch.eye(classes), [*widths, colours]),
+            dcgan.Generator(self.noise, conditions, [*widths, colours]),
             dcgan.Critic(classes, [colours, *reversed(widths)]),
         )
         self.loss, self.per_class = options.loss, options.draws
@@ -53,5 +63,15 @@ class MMMGAN(GAN):
         return terms
 
 
+def paper_ndb(gan: GAN, dataset: data.Dataset) -> dict[str, dict[str, float]]:
+    """The paper's protocol: for each class, in pixels, with a bin for 20 of its training images."""
+    scores = {}
+    for label, members in enumerate(dataset.members()):
+        real, (fake,) = data.to_float(dataset.images[members]), gan.sample([label], len(members))
+        result = metrics.ndb(real, fake, min(max(len(real) // 20, 2), 2500), protocol="published")
+        scores[dataset.classes[label]] = {"paper ndb": result.ndb, "paper jsd": result.jsd}
+    return scores
+
+
 if __name__ == "__main__":
-    training.main(MMMGAN, __doc__, steps=3000)
+    training.main(MMMGAN, __doc__, steps=10_000, final=paper_ndb)

@@ -2,6 +2,9 @@
 
 The paper's layer table and schedule are lost. The blocks, Adam's betas and equal times for fading
 in and for settling are ProGAN's. The losses are the paper's logistic and class terms.
+
+It names He initialisation and a rate of 0.001. ProGAN's equalized layers, which we use, move their
+weights sqrt(2 / fan_in) as far at a given rate. That is about a tenth here, so our rate is 0.01.
 """
 
 import sys
@@ -120,8 +123,8 @@ class PGCGAN(GAN):
         variants = ["class-stddev", "plain-stddev", "unconditional"]
         parser.add_argument("--variant", choices=variants, default=variants[0])
         parser.add_argument("--phase", type=training.positive, default=500, help="steps to a fade")
-        parser.add_argument("--rate", type=float, default=0.001)
-        parser.add_argument("--size", type=int, default=32)
+        parser.add_argument("--rate", type=float, default=0.01)
+        parser.add_argument("--size", type=int, default=64)
         parser.add_argument("--width", type=training.positive, default=8)
 
     def __init__(self, classes: int, colours: int, options: Namespace) -> None:
@@ -159,4 +162,4 @@ class PGCGAN(GAN):
 
 
 if __name__ == "__main__":
-    training.main(PGCGAN, __doc__, steps=4000)
+    training.main(PGCGAN, __doc__, steps=6000)

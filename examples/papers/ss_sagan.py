@@ -39,6 +39,8 @@ class Generator(nn.Module):
             SelfAttention2d(w) if depth < 2 else nn.Identity() for depth, w in enumerate(widths)
         )
         self.to_image = dcgan.transposed(widths[-1], colours)
+        # PyTorch's default is four times DCGAN's scale here, and draws a strong checkerboard.
+        dcgan.initialize(self.to_image)
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
         x = noise[:, :, None, None]
@@ -58,7 +60,10 @@ class Critic(nn.Module):
             self.layers.extend([SelfAttention2d(b)] if depth >= len(widths) - 2 else [])
         features = widths[0] * 16
         self.score = spectral_norm(nn.Linear(features, 1))
-        self.projection = spectral_norm(nn.Embedding(classes, features))
+        projection = nn.Embedding(classes, features)
+        # As in SAGAN. At an embedding's usual scale of 1, Adam's steps would hardly turn it.
+        nn.init.xavier_uniform_(projection.weight)
+        self.projection = spectral_norm(projection)
         self.classifier = nn.Linear(features, classes)
 
     def forward(self, images: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
@@ -72,7 +77,7 @@ class SSSAGAN(GAN):
     @staticmethod
     def add_options(parser: Any) -> None:
         parser.add_argument("--baseline", action="store_true")
-        parser.add_argument("--size", type=int, choices=[16, 32, 64, 128, 256, 512], default=32)
+        parser.add_argument("--size", type=int, choices=[16, 32, 64, 128, 256, 512], default=64)
         parser.add_argument("--width", type=training.positive, default=16)
 
     def __init__(self, classes: int, colours: int, options: Namespace) -> None:
@@ -102,4 +107,4 @@ class SSSAGAN(GAN):
 
 
 if __name__ == "__main__":
-    training.main(SSSAGAN, __doc__, steps=6000)
+    training.main(SSSAGAN, __doc__, steps=4000)

@@ -13,6 +13,7 @@ import pytest
 import torch
 from common import checkpoint, data, training
 from common.loop import Loop
+from common.monitor import Monitor
 from papers import fabric_dcgan, mmmgan, pgcgan, sample, ss_sagan
 from PIL import Image
 
@@ -78,6 +79,7 @@ def test_a_run_resumes_to_the_same_bits(model, options, train, tmp_path, capsys)
 )
 def test_the_rivals_train(model, options, terms):
     common = {"size": 32, "width": 2, "weight": None, "draws": 2, "phase": 1, "rate": 0.001}
+    common |= {"condition": 8, "noise": 4}
     loop = Loop(model(6, 3, Namespace(**common, **options)), data.plaids(32, 1))
     assert list(loop.run(2)) == [1, 2]
     values = torch.tensor(list(loop.curves.values()))
@@ -157,6 +159,59 @@ def test_a_stored_checkpoint_resumes():
         assert len(list(loops[-1].run(8))) == (2 if stored else 8)
     curves = [torch.tensor(list(loop.curves.values())) for loop in loops]
     torch.testing.assert_close(*curves, rtol=1e-3, atol=1e-3)  # Another processor made the file.
+
+
+def test_an_mmmgan_from_before_its_wide_condition_resumes(train, tmp_path):
+    options, path = f"{SMALL} --condition 0 --noise 100", tmp_path / "run" / "checkpoint.pt"
+    state = train(mmmgan.MMMGAN, options)
+    for name in "condition", "noise", "names", "held_out", "tiles":
+        del state["settings"][name]
+    torch.save(state, path)
+    with pytest.raises(SystemExit, match="noise = 100, not 32"):
+        train(mmmgan.MMMGAN, SMALL)
+    assert train(mmmgan.MMMGAN, f"{options} --steps 3")["step"] == 3
+
+
+def test_held_out_tiles_share_no_photograph_with_the_training_set(tmp_path):
+    """Each photograph has one grey level, which names it."""
+    for level in range(12):
+        folder = tmp_path / "abc"[level // 4]
+        folder.mkdir(exist_ok=True)
+        Image.new("RGB", (20, 20), (level,) * 3).save(folder / f"{level}.png")
+    args = Namespace(data=tmp_path, size=4, tiles=2, names=["c", "a"], held_out=0.5, keep=[7, 3])
+    kept, held = training._datasets(args, 2)
+    assert kept.classes == held.classes == ["c", "a"] and kept.images.shape[1:] == (3, 4, 4)
+    assert kept.counts().tolist() == [7, 3] and held.counts().tolist() == [8, 8]
+    for label, photographs in enumerate([range(8, 12), range(4)]):
+        ours, theirs = (x.images[x.labels == label].unique().tolist() for x in (kept, held))
+        assert sorted(ours + theirs) == list(photographs)
+    with pytest.raises(SystemExit, match=r"got \['c', 'z'\]"):
+        data.named_classes(kept, ["c", "z"])
+
+
+def test_scores_are_against_the_held_out_images_in_the_trained_shares(tmp_path):
+    plaids = data.plaids(16, 2)
+    trained = data.first_of_each(plaids, [8, 4])
+    held = data.Dataset(torch.zeros_like(plaids.images), plaids.labels, plaids.classes)
+    gan = ss_sagan.SSSAGAN(2, 3, Namespace(baseline=True, size=16, width=2))
+    real = Monitor(Loop(gan, trained), held, tmp_path, "pixels", 20).real
+    assert [len(x) for x in real] == [20, 10] and (torch.cat(real) == -1).all()
+
+
+def test_the_papers_ndb_has_a_bin_for_20_images():
+    dataset = data.first_of_each(data.plaids(16, 5), [80, 60])
+    real = [data.to_float(dataset.images[members]) for members in dataset.members()]
+    copies = Namespace(sample=lambda labels, count: [real[labels[0]][:count]])
+    collapsed = Namespace(sample=lambda labels, count: [real[labels[0]][[0] * count]])
+    assert [x["paper ndb"] for x in mmmgan.paper_ndb(copies, dataset).values()] == [0, 0]
+    assert [x["paper ndb"] for x in mmmgan.paper_ndb(collapsed, dataset).values()] == [4, 3]
+
+
+@pytest.mark.parametrize("missing", ["matplotlib", "torchmetrics", "timm"])
+def test_a_missing_package_is_named_before_the_data_is_read(missing, train, monkeypatch):
+    monkeypatch.setitem(sys.modules, missing, None)
+    with pytest.raises(SystemExit, match=rf'needs {missing}: pip install "\.\[dev\]"'):
+        train(pgcgan.PGCGAN, "--data nowhere --features resnet18-64px")
 
 
 def test_growth():
