@@ -1,19 +1,22 @@
-"""What AttnGAN needs to run on today's Python, PyTorch and libraries. None of it is modegan's."""
+"""What AttnGAN needs to run on today's libraries. Copy this file beside its main.py.
 
-import ast
-import functools
+The patch puts each namespace in the place of the library, in the one file that uses it.
+"""
+
 import pickle
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
+import pandas
+import yaml
 from PIL import ImageFont
+from skimage.transform import pyramid_expand
+from torch.hub import load_state_dict_from_url
+from torchvision import models
 
 
-def modernize(tree: ast.Module) -> ast.Module:
-    """Respells old idioms where they occur. A file that has none comes back as it was."""
-    return ast.fix_missing_locations(_Modernize().visit(tree))
-
-
-def font(name: str, size: int) -> Any:
+def _font(name: str, size: int) -> Any:
     """The captions in its pictures ask for a font from Pillow's source tree."""
     try:
         return ImageFont.truetype(name, size)
@@ -21,59 +24,45 @@ def font(name: str, size: int) -> Any:
         return ImageFont.load_default(size)
 
 
-unpickle = functools.partial(pickle.load, encoding="latin1")  # Python 2 wrote the data's pickles.
+def _read_csv(path: str, delim_whitespace: bool, **options: Any) -> Any:
+    return pandas.read_csv(path, sep=r"\s+", **options)
 
 
-def _ours(name: str) -> ast.expr:
-    return _parse(f"__import__({__name__!r}, fromlist=['_']).{name}")
+def _expand(image: Any, multichannel: bool = True, **options: Any) -> Any:
+    return pyramid_expand(image, channel_axis=-1, **options)
 
 
-def _parse(text: str) -> ast.expr:
-    return ast.parse(text, mode="eval").body
+def _load_pickle(file: Any, encoding: str = "latin1") -> Any:
+    """Python 2 wrote the data's pickles."""
+    return pickle.load(file, encoding=encoding)
 
 
-class _Modernize(ast.NodeTransformer):
-    def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        self.generic_visit(node)
-        match node:
-            case ast.Subscript(ast.Attribute(loss, "data"), ast.Constant(0), ast.Load()):
-                return ast.Call(ast.Attribute(loss, "item", ast.Load()), [], [])
-        return node
+def model_zoo(cfg: Any) -> SimpleNamespace:
+    """Leaves out the Inception download if a DAMSM checkpoint will overwrite all its weights."""
 
-    def visit_Call(self, node: ast.Call) -> ast.AST:
-        self.generic_visit(node)
-        options = {keyword.arg: keyword for keyword in node.keywords}
-        match ast.unparse(node.func).split("."):
-            case ["xrange"]:
-                node.func = _parse("range")
-            case [*_, "iteritems" | "has_key" | "next" as old] if isinstance(
-                node.func, ast.Attribute
-            ):
-                names = {"iteritems": "items", "has_key": "__contains__", "next": "__next__"}
-                node.func.attr = names[old]
-            case [_, "read()", "decode"]:  # Text files give text.
-                return node.func.value
-            case ["yaml", "load"] if len(node.args) + len(options) == 1:
-                node.func.attr = "safe_load"
-            case ["pickle", "load"] if not options:
-                node.func = _ours("unpickle")
-            case ["ImageFont", "truetype"]:
-                node.func = _ours("font")
-            case [*_, "crop"]:  # Pillow refuses NumPy's integers.
-                node.args = [_parse(f"tuple(map(int, {ast.unparse(node.args[0])}))")]
-            case ["transforms", "Scale"]:
-                node.func.attr = "Resize"
-            case ["torch", "ByteTensor"]:  # Masks must be boolean.
-                return ast.Call(ast.Attribute(node, "bool", ast.Load()), [], [])
-            case [*_, "read_csv"] if "delim_whitespace" in options:
-                node.keywords.remove(options["delim_whitespace"])
-                node.keywords.append(ast.keyword("sep", ast.Constant(r"\s+")))
-            case [*_, "pyramid_expand"] if "channel_axis" not in options:
-                node.keywords = [k for k in node.keywords if k.arg != "multichannel"]
-                node.keywords.append(ast.keyword("channel_axis", ast.Constant(-1)))
-            case ["models", "inception_v3"]:
-                node.keywords.append(ast.keyword("init_weights", ast.Constant(False)))
-            case ["model_zoo", "load_url"]:
-                # The DAMSM checkpoint overwrites every weight of this download.
-                return _parse("model.state_dict()")
-        return node
+    def load_url(url: str) -> Any:
+        return _inception().state_dict() if cfg.TRAIN.NET_E else load_state_dict_from_url(url)
+
+    return SimpleNamespace(load_url=load_url)
+
+
+def merge(settings: dict[str, Any], into: dict[str, Any]) -> None:
+    """Takes the place of a function that is written in Python 2."""
+    for name, value in settings.items():
+        if name not in into:
+            raise KeyError(f"the configuration has no setting {name}")
+        if isinstance(value, dict) and isinstance(into[name], dict):
+            merge(value, into[name])
+        elif type(value) is type(into[name]):
+            into[name] = value
+        else:
+            raise ValueError(f"{name} must be of type {type(into[name]).__name__}, got {value!r}")
+
+
+_inception = partial(models.inception_v3, init_weights=False)  # Their initialiser is slow.
+FONTS = SimpleNamespace(truetype=_font)
+MODELS = SimpleNamespace(inception_v3=_inception)
+PANDAS = SimpleNamespace(read_csv=_read_csv)
+PICKLE = SimpleNamespace(load=_load_pickle, dump=pickle.dump)
+SKIMAGE = SimpleNamespace(transform=SimpleNamespace(pyramid_expand=_expand))
+YAML = SimpleNamespace(load=yaml.safe_load)

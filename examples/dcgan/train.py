@@ -8,124 +8,72 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from torch import Tensor
+from torch.utils.data import TensorDataset
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from common import data, report, stand_in, training, upstream
-from common.upstream import Lines, Variables
+from common.retrofit import Progress
+from common.upstream import Upstream
 
-import modegan
-
-SAMPLES = 5000
-
-UNCONDITIONAL_LOSS = {
-    "none": "",
-    "mode-seeking": """
-other = torch.randn_like(noise)
-errG = errG + {weight} * modegan.ModeSeekingLoss()([fake, netG(other)], [noise, other])
-""",
-    "mmm": """
-errG = errG + {weight} * mmm(fake, real=real_cpu)
-""",
-}
-CONDITIONAL_LOSS = {
-    "none": "self.loss_lz = 0",
-    "mode-seeking": """
-draws = [self.fake_image1, self.fake_image2]
-self.loss_lz = {weight} * modegan.ModeSeekingLoss()(draws, [self.z_random, self.z_random2])
-""",
-    "mmm": """
-draws = [self.fake_image1, self.fake_image2]
-self.loss_lz = {weight} * self.mmm(draws, self.label, real=self.real_image)
-""",
-}
-MODULE, CONDITIONAL_MODULE = "mmm = modegan.MMMLoss()", "self.mmm = modegan.MMMLoss()"
-REPLACE = "print(modegan.replace_transposed({generator}, mode={mode!r}))"
+HERE, SAMPLES = Path(__file__).parent, 5000
+PYTORCH_EXAMPLES = Upstream(
+    "dcgan/main.py",
+    ("77f55b912142",),
+    HERE / "pytorch-examples.patch",
+    needs={"torchvision": "torchvision"},
+)
+MSGAN = Upstream(
+    "DCGAN-Mode-Seeking/train.py",
+    ("e386c252f059",),
+    HERE / "msgan.patch",
+    needs={"torchvision": "torchvision", "tensorboardX": "tensorboardX"},
+)
 
 
-def unconditional(script: Path, args: argparse.Namespace, options: list[str]) -> Variables:
-    """pytorch/examples needs no shims."""
-    loss = UNCONDITIONAL_LOSS[args.loss].format(weight=args.weight)
-    additions = [
-        Lines(script.name, "", "after", "errG", loss),
-        Lines(script.name, "", "after", "optimizerG.step", upstream.stop_after(args.steps)),
-    ]
-    if args.loss == "mmm":
-        additions.append(Lines(script.name, "", "after", "netG", MODULE))
-    if args.replace:
-        replace = REPLACE.format(generator="netG", mode=args.replace)
-        additions.append(Lines(script.name, "", "before", "optimizerG", replace))
-    if args.data is None:
-        args.data = args.out / "plaids"
+def unconditional(args: argparse.Namespace, others: list[str]) -> Progress:
+    script, folder = PYTORCH_EXAMPLES.patched_copy(args.repo, args.out), args.data
+    if folder is None:
+        folder = args.out / "plaids"
         for palette, number, image in stand_in.plaids(32, copies=16):
-            stand_in.save(image, args.data / palette / f"{number}.png")
-    arguments = ["--dataset", "folder", "--dataroot", args.data, "--outf", args.out]
-    arguments += ["--manualSeed", args.seed, "--niter", args.steps]
+            stand_in.save(image, folder / palette / f"{number}.png")
+    own = ["--dataset", "folder", "--dataroot", folder, "--outf", args.out]
+    own += ["--manualSeed", args.seed, "--niter", args.steps, *upstream.given(args, "replace")]
     if args.width:
-        arguments += ["--ngf", args.width, "--ndf", args.width]
-    if (gpu := upstream.gpu_index(args.device)) is not None:
+        own += ["--ngf", args.width, "--ndf", args.width]
+    if (gpu := upstream.gpu_index(args.device)) >= 0:
         torch.cuda.set_device(gpu)
-        arguments.append("--accel")
-    variables = upstream.run(script, [*arguments, *options], additions)
+        own.append("--accel")
+    progress = upstream.run(script, args, own, others)
 
     for name in ("netG", "netD"):
-        torch.save(variables[name].state_dict(), args.out / f"{name}.pth")
-    noise = torch.randn(args.samples, variables["nz"], 1, 1, device=variables["device"])
+        torch.save(progress.objects[name].state_dict(), args.out / f"{name}.pth")
+    noise = torch.randn(args.samples, progress.options.nz, 1, 1, device=args.device)
     with torch.no_grad():
-        images = torch.cat([variables["netG"].eval()(z).cpu() for z in noise.split(100)])
+        images = torch.cat([progress.objects["netG"].eval()(z).cpu() for z in noise.split(100)])
     save_samples(args, images, None)
-    return variables
+    return progress
 
 
-def conditional(script: Path, args: argparse.Namespace, options: list[str]) -> Variables:
+def conditional(args: argparse.Namespace, others: list[str]) -> Progress:
+    script = MSGAN.patched_copy(args.repo, args.out)
     dataset = data.load(args.data, 32, least=2)
     classes = len(dataset.classes)
-    loss = CONDITIONAL_LOSS[args.loss].format(weight=args.weight)
-    additions = [
-        Lines("model.py", "update_G", "instead of", "self.loss_lz", loss),
-        Lines(script.name, "main", "after", "model.update_G", upstream.stop_after(args.steps)),
-    ]
-    if args.loss == "mmm":
-        additions.append(Lines("model.py", "__init__", "after", "self.G", CONDITIONAL_MODULE))
-    if args.replace:
-        replace = REPLACE.format(generator="self.G", mode=args.replace)
-        additions.append(Lines("model.py", "__init__", "after", "self.G", replace))
-    if args.width:
-        width = f"networks.{{}}.__init__.__defaults__ = ({args.width},)"
-        code = "\n".join(map(width.format, ["generator", "discriminator"]))
-        additions.append(Lines("model.py", "__init__", "before", "self.G", code))
+    pairs = TensorDataset(data.to_float(dataset.images).expand(-1, 3, -1, -1), dataset.labels)
+    pairs.targets = dataset.labels
+    own = ["--dataroot", args.out, "--result_dir", args.out, "--display_dir", args.out]
+    own += ["--name", "msgan", "--no_display_img", "--class_num", classes, "--n_ep", args.steps]
+    own += ["--gpu", upstream.gpu_index(args.device), *upstream.given(args, "replace", "width")]
+    with patch("torchvision.datasets.CIFAR10", return_value=pairs):  # It reads no other data.
+        progress = upstream.run(script, args, own, others)
 
-    images = data.to_float(dataset.images).expand(-1, 3, -1, -1)
-    pairs, loader = (
-        torch.utils.data.TensorDataset(images, dataset.labels),
-        torch.utils.data.DataLoader,
-    )
-
-    def batches(_: object, batch_size: int, **options: object) -> torch.utils.data.DataLoader:
-        if batch_size > classes:
-            return loader(pairs, batch_size, **options)
-        # A shuffled batch might not repeat any label, which MMMLoss needs.
-        return loader(pairs, batch_sampler=modegan.ClassGroupedSampler(dataset.labels, batch_size))
-
-    arguments = ["--dataroot", args.out, "--result_dir", args.out, "--display_dir", args.out]
-    arguments += ["--name", "msgan", "--no_display_img", "--class_num", classes]
-    arguments += ["--n_ep", args.steps, "--gpu", upstream.gpu_index(args.device) or 0]
-    upstream.seed_all(args.seed)
-    with (
-        upstream.cuda_calls_on(args.device),
-        # The script would download CIFAR-10.
-        patch("torchvision.datasets.CIFAR10"),
-        patch("torch.utils.data.DataLoader", batches),
-    ):
-        variables = upstream.run(script, [*arguments, *options], additions)
-        model = variables["model"]
-        model.save(args.out / "model.pth", variables["ep"], variables["total_it"] + 1)
-        labels = torch.arange(args.samples) % classes
-        with torch.no_grad():
-            images = torch.cat([model.eval().test_forward(y).cpu() for y in labels.split(100)])
+    model, labels = progress.objects["model"], torch.arange(args.samples) % classes
+    model.save(args.out / "model.pth", progress.epoch, progress.steps)
+    with torch.no_grad():
+        images = torch.cat([model.eval().test_forward(y).cpu() for y in labels.split(100)])
     save_samples(args, images, labels)
     save_real(args.out / "real.npz", dataset, args.samples)
-    return variables
+    return progress
 
 
 def save_samples(args: argparse.Namespace, images: Tensor, labels: Tensor | None) -> None:
@@ -140,27 +88,26 @@ def save_samples(args: argparse.Namespace, images: Tensor, labels: Tensor | None
 
 def save_real(path: Path, dataset: data.Dataset, count: int) -> None:
     """The first images of each class, as the other side for `modegan score`."""
-    classes = len(dataset.classes)
-    members = [(dataset.labels == c).nonzero()[: -(-count // classes), 0] for c in range(classes)]
-    images, labels = (x[torch.cat(members)] for x in (dataset.images, dataset.labels))
-    np.savez(path, images=images.permute(0, 2, 3, 1).numpy(), labels=labels.numpy())
+    share = -(-count // len(dataset.classes))
+    real = dataset.subset([members[:share] for members in dataset.members()])
+    np.savez(path, images=real.images.permute(0, 2, 3, 1).numpy(), labels=real.labels.numpy())
 
 
-def main(argv: list[str] | None = None) -> Variables:
+def main(argv: list[str] | None = None) -> Progress:
     folders = "a folder of images with a subfolder for each class (default: plaids)"
     parser = upstream.argument_parser(__doc__, 1000, "runs/dcgan", folders)
     parser.add_argument("--replace", choices=["nearest", "bilinear"], help="replace_transposed")
-    parser.add_argument("--width", type=training.positive, help="of both networks")
     parser.add_argument(
         "--samples", type=training.positive, default=SAMPLES, help="to save at the end"
     )
-    args, options = parser.parse_known_args(argv)
-    args.weight = upstream.weight(args)
-    script = upstream.find_script(args.repo, "dcgan/main.py", "DCGAN-Mode-Seeking/train.py")
+    args, others = parser.parse_known_args(argv)
     if args.data and not args.data.is_dir():
         raise SystemExit(f"--data {args.data} is not a folder")
-    args.out.mkdir(parents=True, exist_ok=True)
-    return (unconditional if script.name == "main.py" else conditional)(script, args, options)
+    for repository, train in (PYTORCH_EXAMPLES, unconditional), (MSGAN, conditional):
+        if (args.repo / repository.script).is_file():
+            return train(args, others)
+    scripts = f"{PYTORCH_EXAMPLES.script} or {MSGAN.script}"
+    raise SystemExit(f"--repo {args.repo} has no {scripts}: is it the right clone?")
 
 
 if __name__ == "__main__":
