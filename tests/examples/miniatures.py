@@ -45,7 +45,7 @@ optimizerG, optimizerD = descent(netG), descent(netD)
 for epoch in range(2):
 #PATCH
     for size in (3, 1):
-        real_cpu, noise = 9 * torch.randn(size, 3, 4, 4), torch.randn(size, 4, 1, 1)
+        real_cpu, noise = torch.randn(size, 3, 4, 4), torch.randn(size, 4, 1, 1)
         fake = netG(noise)
         errG = fake.mean()
 #PATCH
@@ -75,7 +75,7 @@ def main():
 #PATCH
     for ep in range(ep0, 1):
         for images, model.label in train_loader:
-            model.real_image = 9 * images.cuda(0)[..., :4, :4]
+            model.real_image = images.cuda(0)[..., :4, :4]
             model.update_G()
 #PATCH
 main()
@@ -155,7 +155,7 @@ class Painter(nn.Module):
     def forward(self, z, *_):
         own_noise = torch.randn_like(z)
         small = self.grow((z + own_noise)[..., None, None])
-        return [small, self.grow(small)], None, own_noise, None
+        return [small.tanh(), self.grow(small).tanh()], None, own_noise, None
 """,
     "code/trainer.py": """
 from model import Painter, RNN_ENCODER, cfg
@@ -177,7 +177,7 @@ class Trainer:
         sent_emb = words_embs = mask = None
 #PATCH
         for epoch in range(start_epoch, 1):
-            data_iter = iter([[9 * torch.randn(2, 3, n, n) for n in (2, 4)]] * 3)
+            data_iter = iter([[torch.randn(2, 3, n, n) for n in (2, 4)]] * 3)
 #PATCH
             for _ in range(3):
                 imgs, noise = data_iter.next(), torch.randn(2, 3)
@@ -185,7 +185,7 @@ class Trainer:
                 fake_imgs, _, mu, _ = netG(noise, sent_emb, words_embs, mask)
                 if self.options.loss != "none":  # Both draws had the generator's same own noise.
                     again = netG.grow((zs[1] + mu)[..., None, None])
-                    torch.testing.assert_close(others[0], again)
+                    torch.testing.assert_close(others[0], again.tanh())
                 for errD in []:
 #PATCH
                 errG_total, kl_loss = fake_imgs[1].mean(), mu.sum()
@@ -244,7 +244,7 @@ class Model(Saving):
     return images / 2
 
   def forward(self):
-    self.real_A_encoded, self.real_B_encoded = 9 * torch.randn(2, 1, 3, 4, 4)
+    self.real_A_encoded, self.real_B_encoded = torch.randn(2, 1, 3, 4, 4)
     self.z_content_a, self.z_content_b = torch.randn(2, 1, 4, 1, 1)
     self.z_random, self.z_random2 = torch.randn(2, 1, 4, 1, 1)
     self.fake_A_random = self.fake_B_random = self.gen(self.z_random)

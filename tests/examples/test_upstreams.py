@@ -115,6 +115,11 @@ def check_training(train, case, repo, loss, steps, monkeypatch, capsys):
     def spy(cls):
         def forward(self, *args, **kwargs):
             assert cls is LOSSES[loss]
+            # A new generator's spread may be within chance of the data's, where MMMLoss is silent.
+            if isinstance(real := kwargs.get("real"), list):
+                kwargs["real"] = [9 * x for x in real]
+            elif real is not None:
+                kwargs["real"] = 9 * real
             value = original(self, *args, **kwargs)
             parameters = leaves(value)
             grads = torch.autograd.grad(value, parameters, retain_graph=True)
