@@ -39,7 +39,7 @@ class Generator(nn.Module):
             SelfAttention2d(w) if depth < 2 else nn.Identity() for depth, w in enumerate(widths)
         )
         self.to_image = dcgan.transposed(widths[-1], colours)
-        # PyTorch's default is four times DCGAN's scale here, and draws a strong checkerboard.
+        # As in DCGAN. PyTorch's default is four times as large here, and no norm rescales it.
         dcgan.initialize(self.to_image)
 
     def forward(self, noise: Tensor, labels: Tensor) -> Tensor:
