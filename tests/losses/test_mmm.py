@@ -328,6 +328,12 @@ def test_a_set_up_with_no_repeated_label_is_told_so(n):
         assert warn_of(MMMLoss(), photos(n), labels, real=photos(n), real_labels=labels) == 0
 
 
+@pytest.mark.filterwarnings("error")
+def test_a_new_tanh_generator_is_not_told_of_two_ranges():
+    fake, real = (torch.empty(8, 3, 8, 8).uniform_(*ends) for ends in ((0.05, 0.2), (-1, 1)))
+    assert warn_of(MMMLoss(), fake, real=real) > 0
+
+
 @pytest.mark.parametrize(
     "fake, real, words",
     [

@@ -47,7 +47,8 @@ def _warn(free: float, *ends: float) -> None:
         )
     if ends:
         ours, theirs = _convention(*ends[:2]), _convention(*ends[2:])
-        if ours and theirs and ours != theirs:
+        # A new sigmoid gives about 0.5. Less may be a new tanh that happens to be positive.
+        if ours and theirs and ours != theirs and not 0 <= ends[0] <= ends[1] < 0.45:
             warnings.warn(
                 f"MMMLoss needs fakes and real in one range, but fakes seem to be in {ours} and "
                 f"real in {theirs}. Normalise real as the generator's output is.",
