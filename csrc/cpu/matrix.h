@@ -102,8 +102,8 @@ void copy(Matrix<S> from, Matrix<D> to, int64_t rows, int64_t columns) {
 
 // A tile of a product that stays in registers: entries of a are broadcast against rows of b.
 template <int Rows, int Vectors, class A>
-__attribute__((noinline)) void multiply_tile(Matrix<const A> a, const A* b, int64_t b_stride, A* c,
-                                             int64_t c_stride, int64_t depth, bool add) {
+MODEGAN_INLINE void multiply_tile(Matrix<const A> a, const A* b, int64_t b_stride, A* c,
+                                  int64_t c_stride, int64_t depth, bool add) {
   Vec<A> sums[Rows][Vectors] = {};
   const A* column = a.data;
   _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth;
@@ -128,6 +128,16 @@ __attribute__((noinline)) void multiply_tile(Matrix<const A> a, const A* b, int6
   }
 }
 
+// A column of tiles in one call, which would otherwise cost as much as a shallow tile.
+template <int Rows, int Vectors, class A>
+__attribute__((noinline)) void multiply_tiles(const Matrix<const A>& a, const Matrix<A>& b,
+                                              const Matrix<A>& c, int64_t rows, int64_t depth,
+                                              bool add) {
+  for (int64_t r = 0; r < rows; r += Rows)
+    multiply_tile<Rows, Vectors>(a.from(r, 0), b.data, b.row_stride, c.at(r, 0), c.row_stride,
+                                 depth, add);
+}
+
 constexpr int kTileRows = 6, kTileVectors = kIsa == Isa::avx512 ? 4 : 2;
 
 // c = a b, or c += a b. Rows of b and c are contiguous and have room for whole vectors.
@@ -135,21 +145,24 @@ constexpr int kTileRows = 6, kTileVectors = kIsa == Isa::avx512 ? 4 : 2;
 template <class A>
 void multiply(Matrix<const A> a, Matrix<A> b, Matrix<A> c, int64_t rows, int64_t columns,
               int64_t depth, bool add) {
-  constexpr int64_t kPanelBytes = 20 << 10;
+  constexpr int64_t kPanelRows = (20 << 10) / (kTileVectors * kVectorBytes);
   const int64_t vectors = ceil_div(columns, kLanes<A>);
-  const int64_t slice =
-      ceil_div(depth, ceil_div(depth, kPanelBytes / (kTileVectors * kVectorBytes)));
+  const int64_t slice = depth <= kPanelRows ? depth : ceil_div(depth, ceil_div(depth, kPanelRows));
   for (int64_t k = 0; k < depth; k += slice) {
     // Tiles are as even as possible, because a thin one cannot hide the latency of its sums.
     for (int64_t v = 0, width; v < vectors; v += width) {
-      width = ceil_div(vectors - v, ceil_div(vectors - v, kTileVectors));
-      for (int64_t r = 0, height; r < rows; r += height) {
-        height = rows - r > kTileRows + 3 ? kTileRows : rows - r > kTileRows ? 4 : rows - r;
+      width = vectors - v >= 2 * kTileVectors ? kTileVectors
+              : vectors - v > kTileVectors    ? (vectors - v + 1) / 2
+                                              : vectors - v;
+      for (int64_t r = 0, count; r < rows; r += count) {
+        const int64_t left = rows - r,
+                      whole = left % kTileRows ? (left - 4) / kTileRows : left / kTileRows;
+        count = whole ? whole * kTileRows : left > kTileRows ? 4 : left;
         with_constant<1, kTileVectors>(width, [&](auto Vectors) {
-          with_constant<1, kTileRows>(height, [&](auto Rows) {
-            multiply_tile<decltype(Rows)::value, decltype(Vectors)::value>(
-                a.from(r, k), b.at(k, v * kLanes<A>), b.row_stride, c.at(r, v * kLanes<A>),
-                c.row_stride, std::min(slice, depth - k), add || k > 0);
+          with_constant<1, kTileRows>(count, [&](auto Rows) {
+            multiply_tiles<decltype(Rows)::value, decltype(Vectors)::value>(
+                a.from(r, k), b.from(k, v * kLanes<A>), c.from(r, v * kLanes<A>), count,
+                std::min(slice, depth - k), add || k > 0);
           });
         });
       }

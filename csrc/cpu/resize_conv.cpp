@@ -38,6 +38,11 @@ struct Geometry {
     return std::min(row + reach + 1, row - row % height + height);
   }
 
+  // A 1x1 kernel needs more outputs in a block, to repay loading x.
+  int64_t block(bool large) const {
+    return std::min(outputs, even_block(outputs, taps == 1 ? 128 : large ? 32 : 16));
+  }
+
   int64_t parts(int64_t blocks) const { return parts_for(blocks, ceil_div(rows, slab)); }
 
   int64_t cost(int64_t tasks) const {
@@ -54,8 +59,7 @@ class Forward : Geometry {
       : Geometry(args),
         args_(args),
         ring_rows_(slab + round_up(2 * reach, slab)),
-        block_(std::min<int64_t>(outputs, (inputs + ring_rows_ * width) * taps <= 3072 ? 32 : 16)) {
-  }
+        block_(block((inputs + ring_rows_ * width) * taps <= 3072)) {}
 
   void run() const {
     const int64_t blocks = ceil_div(outputs, block_), cuts = parts(blocks);
@@ -132,8 +136,8 @@ class Backward : Geometry {
   explicit Backward(const ResizeConvBackward& args)
       : Geometry(args),
         args_(args),
-        block_(std::min<int64_t>(outputs, taps > 9 || width > 64 ? 16 : 32)),
-        input_block_(round_up(ceil_div(inputs, ceil_div(inputs, 128)), 16)),
+        block_(block(taps <= 9 && width <= 64)),
+        input_block_(even_block(inputs, 128)),
         input_blocks_(ceil_div(inputs, input_block_)),
         cuts_(parts(input_blocks_)),
         chunk_(std::min(ceil_div(rows, cuts_), slab * ceil_div(kChunkPixels, slab * width))),
@@ -257,8 +261,8 @@ class Backward : Geometry {
   Table<A> down_;
 };
 
-// Winograd's form needs outputs to fill a vector, tiles that are mostly inside the image, and
-// enough pixels to repay its passes over the weights.
+// Winograd's form needs outputs to fill a vector (or, at 5x5, as few inputs), tiles that are mostly
+// inside the image, and enough pixels to repay its passes over the weights.
 bool suits_winograd(const ResizeConv& args) {
   const Axis& axis = args.rows;
   const bool covered = !axis.linear && axis.padding == Padding::zeros &&
@@ -266,8 +270,9 @@ bool suits_winograd(const ResizeConv& args) {
                        (axis.taps == 3 ? axis.scale <= 2 : axis.taps == 5 && axis.scale == 2);
   const Shape& x = args.x.shape;
   const int64_t tiled = round_up(axis.size, 2) * round_up(args.columns.size, 2);
-  return covered && args.y.shape.channels >= 12 && 2 * tiled <= 3 * x.pixels &&
-         x.batch * x.pixels >= 256;
+  const int64_t least = axis.taps == 5 ? std::min({x.channels, kLanes<float>, int64_t(12)}) : 12;
+  return covered && args.y.shape.channels >= least && 2 * tiled <= 3 * x.pixels &&
+         x.batch * x.pixels >= 128 * axis.scale;
 }
 
 }  // namespace

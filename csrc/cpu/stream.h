@@ -50,7 +50,7 @@ void load_weights(const Image& weight, int64_t out, int64_t outputs, int64_t in,
                   Matrix<A> to, int64_t tap_stride) {
   const Matrix<T> w = pixels_of<T>(weight, out).from(0, in);
   const int64_t taps = weight.shape.pixels, out_stride = weight.shape.channels * taps;
-  if (weight.shape.channels_last) {
+  if (weight.shape.channels_last || taps == 1) {
     for (int64_t tap = 0; tap < taps; ++tap)
       copy(Matrix<T>{w.at(tap, 0), 1, out_stride}, to.from(0, tap * tap_stride), inputs, outputs);
   } else if (to.row_stride == taps * tap_stride) {
@@ -59,6 +59,11 @@ void load_weights(const Image& weight, int64_t out, int64_t outputs, int64_t in,
     for (int64_t i = 0; i < inputs; ++i)
       copy(Matrix<T>{w.at(0, i), 1, out_stride}, Matrix<A>{to.at(i, 0), tap_stride}, taps, outputs);
   }
+}
+
+// Cuts channels into the fewest blocks of up to `most`, all of about the same whole cache lines.
+constexpr int64_t even_block(int64_t channels, int64_t most) {
+  return round_up(ceil_div(channels, ceil_div(channels, most)), 16);
 }
 
 // Into how many parts the stream is cut, so that `blocks` times as many tasks fill the threads.

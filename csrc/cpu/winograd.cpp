@@ -1,9 +1,10 @@
 // Resize-conv in Winograd's form. For each input pixel and channel pair it takes 6.25
-// multiplications for a 3x3 kernel at 2x, 12.25 for a 5x5 one, and 4 for 3x3 with no upsampling.
+// multiplications for a 3x3 kernel at 2x, 12.25 for a 5x5 one, and 4 or 2.25 for 3x3 at 1x.
 //
-// Tiles of 2x2 inputs lie in rows, and a band of those rows is worked at a time. Transformed data
-// is a stack of matrices [tile][channel], one for each place in a transformed tile, and each place
-// has a matrix product of its own. The backward pass is the transpose of every step. Loop order:
+// Square tiles of inputs lie in rows, and a band of those rows is worked at a time. Transformed
+// data is a stack of matrices [tile][channel], one for each place in a transformed tile, and each
+// place has a matrix product of its own. The backward pass is the transpose of every step. Loop
+// order:
 //   forward   block of outputs > band > (block of inputs > (load, transform, multiply); store)
 //   backward  block of inputs > band > block of outputs >
 //             (load, transform; multiply for grad_x; multiply for grad_weight)
@@ -40,10 +41,10 @@ struct Band {
 };
 
 // The steps that do not depend on the caller's type.
-template <class A, int Taps, int Scale>
+template <class A, int Taps, int Scale, int Tile>
 struct Tiles {
-  using F = Form<Taps, Scale>;
-  static constexpr int kProducts = std::size(F::kSum), kSide = 2 * Scale;
+  using F = Form<Taps, Scale, Tile>;
+  static constexpr int kProducts = std::size(F::kSum), kSide = Tile * Scale;
   // Enough tiles to reuse a panel of weights, and few enough for the stacks to stay in L2.
   static constexpr int64_t kBandTiles = 48, kBlock = 64, kMostBlock = 2 * kBlock;
 
@@ -54,35 +55,44 @@ struct Tiles {
         outputs(args.y.shape.channels),
         height(args.rows.size),
         width(args.columns.size),
-        down(ceil_div(height, 2)),
-        across(ceil_div(width, 2)),
+        down(ceil_div(height, Tile)),
+        across(ceil_div(width, Tile)),
         rows(args.x.shape.batch * down),
         band(std::min(rows, ceil_div(kBandTiles, across))) {}
 
   // The first input pixel of a row of tiles, in the stream. Then the same with a row of neighbours.
-  int64_t pixel(int64_t row) const { return (row / down * height + row % down * 2) * width; }
+  int64_t pixel(int64_t row) const { return (row / down * height + row % down * Tile) * width; }
   int64_t first_near(int64_t row) const { return pixel(row) - (row % down ? width : 0); }
   int64_t end_near(int64_t row) const { return pixel(row) + (row % down ? width : 0); }
 
   int64_t cost(int64_t tasks) const { return rows * across * outputs * inputs / tasks; }
 
-  // Blocks are even, and of whole cache lines. A remainder would unbalance two of them.
-  static int64_t block(int64_t channels) {
-    if (channels < kMostBlock) return round_up(channels, 16);
-    return round_up(ceil_div(channels, ceil_div(channels, kBlock)), 16);
+  // One block, or several even ones. A remainder would unbalance two of them.
+  static int64_t block(int64_t channels, int64_t most = kMostBlock) {
+    if (channels < std::min(most, kMostBlock)) return round_up(channels, kLanes<A>);
+    return even_block(channels, std::min(most, kBlock));
+  }
+
+  // The widest block at which all threads' transformed weights, of `depth` rows each, take less
+  // memory than the upsampled tensor, its gradient and a copy of the weights would.
+  int64_t affordable(int64_t depth) const {
+    const int64_t spare = (8 * pixel(rows) + Taps * Taps * outputs) * inputs;
+    const int64_t column = thread_count() * kProducts * kProducts * depth;
+    return std::max<int64_t>(spare / column / 16, 1) * 16;
   }
 
   // Calls f(tile, channel, its pixels) for each vector of channels. `pixels` holds the band's
   // inputs with their neighbours, or else its outputs. Pixels beyond the image share one place.
   template <bool Inputs, class G>
   MODEGAN_INLINE void for_each_tile(Band b, Matrix<A> pixels, int64_t channels, G f) const {
-    constexpr int64_t side = Inputs ? 4 : kSide, scale = Inputs ? 1 : Scale, halo = Inputs;
+    constexpr int64_t side = Inputs ? Tile + 2 : kSide, scale = Inputs ? 1 : Scale, halo = Inputs;
     const int64_t origin = Inputs ? first_near(b.begin) : pixel(b.begin) * Scale * Scale;
     A zeros[kMostBlock] = {};
     for (int64_t row = b.begin, tile = 0; row < b.end; ++row) {
-      const int64_t top = row % down * 2 * scale - halo;
+      const int64_t top = row % down * Tile * scale - halo;
       const int64_t image = row / down * height * width * scale * scale - origin;
-      for (int64_t left = -halo; left < 2 * across * scale - halo; left += 2 * scale, ++tile) {
+      for (int64_t left = -halo; left < Tile * across * scale - halo;
+           left += Tile * scale, ++tile) {
         A* at[side][side];
         for (int64_t i = 0, y = top; i < side; ++i, ++y)
           for (int64_t j = 0, x = left; j < side; ++j, ++x)
@@ -101,7 +111,7 @@ struct Tiles {
       const auto read = [&](int i, int j) { return load(at[i][j] + c); };
       const auto write = [&](int i, int j, Vec<A> v) { store(to(i, j).at(tile, c), v); };
       if constexpr (Inputs)
-        transform<A, false>(kData, read, write);
+        transform<A, false>(F::kData, read, write);
       else
         transform<A, true>(F::kOutputs, read, write);
     });
@@ -121,7 +131,7 @@ struct Tiles {
                                                Matrix<A> pixels) const {
     for_each_tile<true>(b, pixels, channels, [&](int64_t tile, int64_t c, auto& at) {
       transform<A, true>(
-          kData, [&](int i, int j) { return load(from(i, j).at(tile, c)); },
+          F::kData, [&](int i, int j) { return load(from(i, j).at(tile, c)); },
           [&](int i, int j, Vec<A> v) { put<true>(at[i][j] + c, v, Whole{}); });
     });
   }
@@ -141,20 +151,22 @@ struct Tiles {
   }
 };
 
-template <class T, int Taps, int Scale>
+template <class T, int Taps, int Scale, int Tile>
 void run(const ResizeConv& args) {
   using A = Wide<T>;
-  using S = Tiles<A, Taps, Scale>;
+  using S = Tiles<A, Taps, Scale, Tile>;
   const S s(args);
   constexpr int64_t taps = Taps * Taps, area = Scale * Scale;
-  const int64_t out_block = S::block(s.outputs), in_block = S::block(s.inputs);
+  const int64_t out_block = S::block(s.outputs, s.affordable(s.inputs)),
+                in_block = S::block(s.inputs);
   const int64_t blocks = ceil_div(s.outputs, out_block), tiles = s.band * s.across;
   const int64_t cuts = parts_for(blocks, ceil_div(s.rows, s.band));
   parallel_for(blocks * cuts, s.cost(blocks * cuts), [&](int64_t begin, int64_t end) {
-    const Stack<A> weights(S::kProducts, s.inputs, out_block), data(4, tiles, in_block),
+    const Stack<A> weights(S::kProducts, s.inputs, out_block), data(Tile + 2, tiles, in_block),
         products(S::kProducts, tiles, out_block);
     const Scratch<A> bias(out_block), stored(16 * taps * out_block),
-        pixels(std::max((2 * s.band + 2) * s.width * in_block, 4 * area * tiles * out_block));
+        pixels(std::max((Tile * s.band + 2) * s.width * in_block,
+                        Tile * Tile * area * tiles * out_block));
     const Matrix<A> x{pixels, in_block}, y{pixels, out_block};
     for (int64_t task = begin; task < end; ++task) {
       const int64_t out = task % blocks * out_block, count = std::min(out_block, s.outputs - out);
@@ -186,24 +198,26 @@ void run(const ResizeConv& args) {
   });
 }
 
-template <class T, int Taps, int Scale>
+template <class T, int Taps, int Scale, int Tile>
 void run(const ResizeConvBackward& args) {
   using A = Wide<T>;
-  using S = Tiles<A, Taps, Scale>;
+  using S = Tiles<A, Taps, Scale, Tile>;
   const S s(args);
   constexpr int64_t taps = Taps * Taps, area = Scale * Scale;
   const bool for_x = args.grad_x.data, for_weight = args.grad_weight.data;
-  const int64_t in_block = S::block(s.inputs), out_block = S::block(s.outputs);
+  const int64_t in_block = S::block(s.inputs, s.affordable(2 * s.outputs)),
+                out_block = S::block(s.outputs);
   const int64_t blocks = ceil_div(s.inputs, in_block), tiles = s.band * s.across;
   const int64_t cuts = parts_for(blocks, ceil_div(s.rows, s.band));
   ParameterSums<T> sums(args, cuts, cuts == 1);
   parallel_for(blocks * cuts, s.cost(blocks * cuts), [&](int64_t begin, int64_t end) {
     const Stack<A> weights(S::kProducts, for_x * s.outputs, in_block),
-        grad_weights(S::kProducts, for_weight * s.outputs, in_block), data(4, tiles, in_block),
-        grad_data(4, tiles, in_block), grad_products(S::kProducts, tiles, out_block);
-    const int64_t near = (2 * s.band + 2) * s.width * in_block;
+        grad_weights(S::kProducts, for_weight * s.outputs, in_block),
+        data(Tile + 2, tiles, in_block), grad_data(Tile + 2, tiles, in_block),
+        grad_products(S::kProducts, tiles, out_block);
+    const int64_t near = (Tile * s.band + 2) * s.width * in_block;
     const Scratch<A> stored(taps * in_block), pending(near),
-        pixels(std::max(near, 4 * area * tiles * out_block));
+        pixels(std::max(near, Tile * Tile * area * tiles * out_block));
     const Matrix<A> x{pixels, in_block}, grad_y{pixels, out_block}, grad_x{pending, in_block},
         one_output{stored, in_block};
     for (int64_t task = begin; task < end; ++task) {
@@ -231,7 +245,7 @@ void run(const ResizeConvBackward& args) {
           load_pixels<T>(args.y, from, to, out, depth, grad_y);
           if (own && in == 0) sums.add_biases(part, out, depth, grad_y, to - from);
           s.template from_pixels<false>(b, grad_y, depth, grad_products);
-          bool begun[4][4] = {};
+          bool begun[Tile + 2][Tile + 2] = {};
           for (int i = 0; i < S::kProducts; ++i)
             for (int j = 0; j < S::kProducts; ++j) {
               const int u = S::F::kSum[i], v = S::F::kSum[j];
@@ -261,9 +275,15 @@ void run(const ResizeConvBackward& args) {
 
 template <class Args>
 void choose(const Args& args) {
+  // Transforming the weights costs about as much as multiplying 32 tiles.
+  const auto cost = [&](int64_t tile) {
+    const int64_t tiles = ceil_div(args.rows.size, tile) * ceil_div(args.columns.size, tile);
+    return (tile + 2) * (tile + 2) * (args.x.shape.batch * tiles + 32);
+  };
   with_dtype(args.dtype, [&]<class T>(T) {
-    if (args.rows.taps == 5) return run<T, 5, 2>(args);
-    args.rows.scale == 2 ? run<T, 3, 2>(args) : run<T, 3, 1>(args);
+    if (args.rows.taps == 5) return run<T, 5, 2, 2>(args);
+    if (args.rows.scale == 2) return run<T, 3, 2, 2>(args);
+    cost(4) < cost(2) ? run<T, 3, 1, 4>(args) : run<T, 3, 1, 2>(args);
   });
 }
 
