@@ -54,22 +54,37 @@ struct Passes {
     for (int64_t p = 0; p < count; ++p) {
       for (int k = 0; k < kSums; ++k) sums[k] = splat<T>(totals[k][p]);
       const int64_t at = (first + p) * channels;
-      for_each_vector<T>(channels, [&](int64_t c, auto lanes) { apply(at + c, lanes, sums); });
+      for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
+        // The next piece is read from memory while this one is written.
+        for (int k = 0; k < Formula::kInputs; ++k)
+          __builtin_prefetch((const T*)args.inputs[k] + at + c + count * channels, 0, 2);
+        apply(at + c, lanes, sums);
+      });
     }
   }
 
   MODEGAN_INLINE void channels_first(int64_t first, int64_t count) const {
-    const auto [batch, channels, pixels, _] = args.shape;
+    const int64_t channels = args.shape.channels, pixels = args.shape.pixels;
     const int64_t end = first + channels * pixels, vectors = ceil_div(count, kLanes<T>);
     V sums[kRun / kLanes<T>][kSums];
     std::memset(sums, 0, vectors * sizeof sums[0]);
-    for (int64_t at = first; at < end; at += pixels)
-      for_each_vector<T>(count,
-                         [&](size_t p, auto lanes) { add(at + p, lanes, sums[p / kLanes<T>]); });
+    // Four channels at a time share a load of the sums, and keep four streams of memory busy.
+    const auto sweep = [&](auto f) __attribute__((always_inline)) {
+      const auto rows = [&](int64_t at, int height) __attribute__((always_inline)) {
+        for_each_vector<T>(count, [&](size_t p, auto lanes) __attribute__((always_inline)) {
+          V held[kSums];
+          std::copy_n(sums[p / kLanes<T>], kSums, held);
+          for (int r = 0; r < height; ++r) f(at + r * pixels + p, lanes, held);
+          std::copy_n(held, kSums, sums[p / kLanes<T>]);
+        });
+      };
+      int64_t at = first;
+      for (; at + 4 * pixels <= end; at += 4 * pixels) rows(at, 4);
+      for (; at < end; at += pixels) rows(at, 1);
+    };
+    sweep([&](int64_t at, auto lanes, V* held) { add(at, lanes, held); });
     for (int64_t v = 0; v < vectors; ++v) formula.finish(sums[v], square_root<V>);
-    for (int64_t at = first; at < end; at += pixels)
-      for_each_vector<T>(count,
-                         [&](size_t p, auto lanes) { apply(at + p, lanes, sums[p / kLanes<T>]); });
+    sweep([&](int64_t at, auto lanes, V* held) { apply(at, lanes, held); });
   }
 
   void run() const {
