@@ -27,4 +27,13 @@ STABLE_TORCH_LIBRARY_FRAGMENT(modegan, m) {
   define("resize_conv2d_backward(Tensor grad, Tensor x, Tensor weight, " + resize +
          "bool x_channels_last, bool weight_channels_last, bool for_x, bool for_weight, bool "
          "for_bias) -> (Tensor, Tensor, Tensor)");
+
+  // Only the CPU has these. The norm returns the batch's mean and variance too.
+  define("attention(Tensor x, int keys, bool channels_last) -> Tensor");
+  define("attention_backward(Tensor grad, Tensor x, int keys, bool channels_last) -> Tensor");
+  const std::string norm =
+      "Tensor x, Tensor weight, Tensor bias, Tensor labels, float eps, bool channels_last)";
+  define("class_batch_norm(" + norm + " -> (Tensor, Tensor)");
+  define("class_batch_norm_backward(Tensor grad, Tensor moments, " + norm +
+         " -> (Tensor, Tensor, Tensor)");
 }

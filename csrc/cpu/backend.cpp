@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <atomic>
 
+#include "cpu/host.h"
 #include "cpu/runtime.h"
-#include "resize_conv.h"
 
 namespace modegan::cpu {
 namespace {
@@ -105,6 +105,9 @@ Tensor backend::empty(const Sizes& sizes, const Sizes& strides, int32_t dtype) {
   return t;
 }
 
-STABLE_TORCH_LIBRARY_IMPL(modegan, CPU, m) { implement_ops(m); }
+STABLE_TORCH_LIBRARY_IMPL(modegan, CPU, m) {
+  implement_ops(m);
+  cpu::implement_cpu_ops(m);
+}
 
 }  // namespace modegan

@@ -2,7 +2,11 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
+from modegan.ops.attention import attention
+from modegan.ops.internals import has_hooks
+from modegan.ops.resize_conv import resize_conv2d
 from modegan.ops.tensors import check_float
 
 
@@ -10,7 +14,8 @@ class SelfAttention2d(nn.Module):
     """SAGAN's x + gamma * out(softmax(query . key) value), on x of shape (N, channels, H, W).
 
     Queries and keys have channels / 8 features, and values channels / 2, at least one each.
-    `gamma` starts at zero, so a new layer is the identity. Memory grows as N (H W)^2.
+    `gamma` starts at zero, so a new layer is the identity. Memory is linear in H W, except in
+    a step that takes a second derivative.
 
     >>> SelfAttention2d(16)(torch.randn(2, 16, 7, 7)).shape
     torch.Size([2, 16, 7, 7])
@@ -42,8 +47,25 @@ class SelfAttention2d(nn.Module):
         check_float("x", x, 0)
         if x.dim() != 4 or x.shape[1] != self.channels:
             raise ValueError(f"x must have shape (N, {self.channels}, H, W), got {tuple(x.shape)}")
-        query, key, value = (layer(x).flatten(2) for layer in (self.query, self.key, self.value))
-        # Written out: PyTorch's fused attention has no second derivative, which penalties need.
-        attention = torch.bmm(query.mT, key).softmax(-1)
-        mixed = torch.bmm(value, attention.mT).view(*value.shape[:2], *x.shape[2:])
-        return x + self.gamma * self.out(mixed)
+        *inputs, out = layers = self.query, self.key, self.value, self.out
+        if not all(map(_is_pointwise, layers)):
+            parts = [layer(x) for layer in inputs]
+            return x + self.gamma * out(attention(torch.cat(parts, 1), parts[0].shape[1]))
+        # One product serves the three inputs, and gamma scales weights in place of pixels.
+        weights, biases = zip(*map(_parameters, inputs), strict=True)
+        stacked = resize_conv2d(x, torch.cat(weights), torch.cat(biases), scale_factor=1)
+        weight, bias = (self.gamma * parameter for parameter in _parameters(out))
+        return x + resize_conv2d(attention(stacked, len(biases[0])), weight, bias, scale_factor=1)
+
+
+def _is_pointwise(layer: nn.Conv2d) -> bool:
+    """Whether a call of the layer does nothing but mix channels by its weight and its bias."""
+    if type_before_parametrizations(layer) is not nn.Conv2d or has_hooks(layer):
+        return False
+    shape = layer.kernel_size, layer.stride, layer.padding, layer.groups
+    return shape == ((1, 1), (1, 1), (0, 0), 1)
+
+
+def _parameters(layer: nn.Conv2d) -> tuple[Tensor, Tensor]:
+    weight, bias = layer.weight, layer.bias
+    return weight, weight.new_zeros(len(weight)) if bias is None else bias

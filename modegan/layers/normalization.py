@@ -7,6 +7,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from modegan.ops import ranks
+from modegan.ops.class_batch_norm import class_batch_norm
+from modegan.ops.internals import has_hooks
 from modegan.ops.pixel_norm import pixel_norm
 from modegan.ops.tensors import check_eps, check_float, checked_labels, widen
 
@@ -57,6 +59,14 @@ def _count_batch(norm: nn.BatchNorm2d) -> float:
     return 1 / int(norm.num_batches_tracked) if norm.momentum is None else norm.momentum
 
 
+def _track(norm: nn.BatchNorm2d, mean: Tensor, unbiased_variance: Tensor) -> None:
+    """Moves the running statistics towards a batch's."""
+    share, means, variances = _count_batch(norm), norm.running_mean, norm.running_var
+    if means is not None and variances is not None:
+        means.lerp_(mean.to(means), share)
+        variances.lerp_(unbiased_variance.to(variances), share)
+
+
 def _standardize_across_ranks(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
     """What `SyncBatchNorm` does in training, which needs a GPU and has no second derivative."""
     x = widen(x)
@@ -65,11 +75,7 @@ def _standardize_across_ranks(norm: nn.BatchNorm2d, x: Tensor) -> Tensor:
     mean = sums[:-1] / count
     centred = x - mean[:, None, None]
     variance = ranks.total(centred.square().sum((0, 2, 3))) / count
-    with torch.no_grad():
-        share, means, variances = _count_batch(norm), norm.running_mean, norm.running_var
-        assert means is not None and variances is not None
-        means.lerp_(mean.to(means), share)
-        variances.lerp_((variance * count / (count - 1).clamp_min(1)).to(variances), share)
+    _track(norm, mean.detach(), variance.detach() * count / (count - 1).clamp_min(1))
     return centred * torch.rsqrt(variance + norm.eps)[:, None, None]
 
 
@@ -121,16 +127,25 @@ class ConditionalBatchNorm2d(nn.Module):
                 f"x must have shape (N, {self.num_features}, H, W), got {tuple(x.shape)}"
             )
         rows = checked_labels("labels", labels, x)
+        norm, count = self.norm, x.shape[0] * x.shape[2] * x.shape[3]
+        shared = self.across_ranks and norm.training and ranks.several()
+        plain = type(norm) is _Standardize and not has_hooks(norm)  # Not a SyncBatchNorm.
         try:
+            if x.is_cpu and plain and norm.training and not shared and count > 1:
+                y, (mean, variance) = class_batch_norm(x, self.weight, self.bias, rows, norm.eps)
+                if norm.track_running_stats:
+                    _track(norm, mean, variance * (count / (count - 1)))
+                return y
             if labels.device != x.device:  # On a GPU, a wrong label would end the CUDA context.
                 classes = torch.arange(self.num_classes, device=labels.device)[:, None]
                 rows = F.embedding(labels.long(), classes)[:, 0].to(x.device)
             weight, bias = F.embedding(rows, self.weight), F.embedding(rows, self.bias)
-        except IndexError:
-            wrong = next(c for c in labels.tolist() if not 0 <= c < self.num_classes)
-            raise ValueError(f"labels must be 0 to {self.num_classes - 1}, got {wrong}") from None
-        shared = self.across_ranks and self.norm.training and ranks.several()
-        y = _standardize_across_ranks(self.norm, x) if shared else self.norm(x)
+        except (IndexError, ValueError, RuntimeError):  # The kernel's type depends on torch.
+            if not (wrong := [c for c in labels.tolist() if not 0 <= c < self.num_classes]):
+                raise
+            last = self.num_classes - 1
+            raise ValueError(f"labels must be 0 to {last}, got {wrong[0]}") from None
+        y = _standardize_across_ranks(norm, x) if shared else norm(x)
         return (y * weight[..., None, None]).add_(bias[..., None, None]).to(x.dtype)
 
     def extra_repr(self) -> str:

@@ -5,7 +5,6 @@ and its handling of tensor lists costs more than small kernels do.
 """
 
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import nullcontext
 from functools import partial
 from itertools import repeat
 from typing import Any
@@ -122,10 +121,11 @@ class Kernel:
     def run(self, args: tuple[Any, ...], tensors: Sequence[Tensor]) -> Any:
         # The arguments are cast already. Autocast must not cast again in a CUDA op's cuDNN calls.
         device = "cuda" if tensors and tensors[0].is_cuda else "cpu"
-        autocast = torch.is_autocast_enabled(device)
-        context = torch.autocast(device, enabled=False) if autocast else nullcontext()
+        if torch.is_autocast_enabled(device):
+            with torch.autocast(device, enabled=False):
+                return self.run(args, tensors)
         try:
-            with internals.below_autograd(), context:
+            with internals.below_autograd():
                 return self.operator(*args)
         except RuntimeError as error:  # The stable ABI carries an exception's text, not its type.
             if str(error).startswith("CUDA out of memory"):

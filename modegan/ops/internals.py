@@ -3,7 +3,7 @@
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd import forward_ad
 
 MISSING: str | None = None  # If one of these three is missing, every op runs its reference.
@@ -19,6 +19,8 @@ def is_transformed(tensors: list[Tensor]) -> bool:
     """Whether `torch.func` or forward-mode differentiation may be at work on the tensors."""
     if MISSING or _in_torch_func():
         return True
+    if getattr(forward_ad, "_current_level", 0) < 0:  # No dual tensor is alive.
+        return False
     return any(forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
 
 
@@ -28,3 +30,9 @@ def is_needed(node: Any) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)
     except (RuntimeError, AttributeError):  # It refuses a leaf whose gradient was asked for.
         return True
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether hooks or a `forward` of its own may see the module's calls. True is always safe."""
+    tables = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return "forward" in vars(module) or any(getattr(module, name, True) for name in tables)
