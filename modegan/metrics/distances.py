@@ -8,6 +8,7 @@ from torch import Tensor
 from modegan.metrics.numerics import chunks, fast_dtype, mean_of, spans
 
 TILE = 2048
+_MOST_KEPT = 2**23  # Elements. A larger set is centred again for each tile, to save memory.
 
 
 class Points:
@@ -17,11 +18,17 @@ class Points:
         self.x, self.centre = x, centre.float()
         norms = [(part - self.centre).square_().sum(1) for part in chunks(x)]
         self.norms = torch.cat(norms)
+        self.kept = x.float() - self.centre if x.numel() <= _MOST_KEPT else None
+
+    def centred(self, rows: slice | Tensor, dtype: torch.dtype) -> Tensor:
+        if self.kept is not None and dtype == torch.float32:
+            return self.kept[rows]
+        return self.x[rows].to(dtype) - self.centre
 
     def distances(
-        self, rows: slice | Tensor, other: "Points", columns: slice, dtype: torch.dtype
+        self, rows: slice | Tensor, other: "Points", columns: slice | Tensor, dtype: torch.dtype
     ) -> Tensor:
-        a, b = self.x[rows].to(dtype) - self.centre, other.x[columns].to(dtype) - self.centre
+        a, b = self.centred(rows, dtype), other.centred(columns, dtype)
         norms = self.norms[rows, None].to(dtype) + other.norms[columns].to(dtype)
         return norms.addmm_(a, b.T, alpha=-2)
 

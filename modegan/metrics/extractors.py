@@ -15,6 +15,7 @@ from modegan.metrics import resizing
 from modegan.metrics.checks import as_tensor
 from modegan.metrics.files import Path
 from modegan.metrics.numerics import metric, spans
+from modegan.metrics.vision_transformer import ClassToken
 
 GIVEN = "given"  # The name for features that the user has extracted.
 DINOV2 = {
@@ -153,7 +154,7 @@ def _dinov2(name: str, weights: Path | None) -> Extractor:
     model.pos_embed.data = torch.cat([token, grid.flatten(2).mT], 1)
     config = model.pretrained_cfg
     resize = resizing.Resize("Pillow's 8-bit bicubic", 224, config["mean"], config["std"])
-    return Extractor(name, resize, model)
+    return Extractor(name, resize, ClassToken(model))
 
 
 def _timm(features: str, weights: Path | None) -> Extractor:

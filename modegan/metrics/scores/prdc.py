@@ -116,16 +116,7 @@ class _Balls:
         doubted = self.unsure.nonzero()[:, 0]
         step = 2**24 // max(len(self.points.x), len(others.x)) + 1
         for balls in (doubted[span] for span in spans(len(doubted), step)):
-            own, across = (
-                torch.cat(
-                    [
-                        self.points.distances(balls, side, columns, torch.float64)
-                        for columns in spans(len(side.x), 256)
-                    ],
-                    1,
-                )
-                for side in (self.points, others)
-            )
+            (own, _), (across, near) = (self._near(balls, side) for side in (self.points, others))
             radii = own.topk(self.k + 1, largest=False).values[:, -1].clamp_min(0)
             tie = 16 * self.points.rounding(balls, radii, torch.float64)[:, None]
             equal = across <= tie
@@ -134,9 +125,16 @@ class _Balls:
             weights = self.k / (own <= tie).sum(1).clamp_min(self.k).double()
             self.held[balls] = weights * inside.sum(1)
             depths = across.div_(radii[:, None]).masked_fill_(equal, 0)
-            torch.minimum(
-                self.depths, depths.masked_fill_(~inside, math.inf).amin(0), out=self.depths
-            )
+            depths = depths.masked_fill_(~inside, math.inf).amin(0)
+            self.depths[near] = torch.minimum(self.depths[near], depths)
+
+    def _near(self, balls: Tensor, side: Points) -> tuple[Tensor, Tensor]:
+        """The float64 distances to the points that may touch any of the balls, and their rows."""
+        reach, distances = (self.radii + 32 * self.margins)[balls, None], self.points.distances
+        tiles = (distances(balls, side, span, reach.dtype) for span in spans(len(side.x), TILE))
+        near = torch.cat([(tile <= reach).any(0) for tile in tiles]).nonzero()[:, 0]
+        exact = [distances(balls, side, rows, torch.float64) for rows in near.split(256)]
+        return torch.cat(exact, 1), near
 
 
 def _least(known: Tensor, tile: Tensor) -> Tensor:
