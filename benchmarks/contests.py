@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 import modegan
-from modegan import functional
 
 Function = Callable[..., Tensor]
 Contenders = tuple[nn.Module, dict[str, Function]]
-OURS = ("module", "functional")
+OURS = "module"
 
 
 @dataclass
@@ -31,7 +30,7 @@ class Contest:
     make: Callable[[], Contenders]
     trained: int = 1
     traffic: int = 0  # If memory-bound: the least bytes that move, in sizes of the first tensor.
-    flops: int = 0  # Otherwise: those of the taps-first form.
+    flops: int = 0  # Otherwise: the products'. For resize-conv, those of the taps-first form.
 
 
 # Model, batch, in channels, out channels, input side. All are 3x3 kernels at twice the size.
@@ -68,13 +67,7 @@ def resize_conv(
 
     def make() -> Contenders:
         layer = modegan.ResizeConv2d(inputs, outputs, kernel, **options)
-        contenders = {
-            "module": layer,
-            "functional": lambda x: functional.resize_conv2d(
-                x, layer.weight, layer.bias, **options
-            ),
-            "eager": partial(peers.resize_conv, layer),
-        }
+        contenders = {"module": layer, "eager": partial(peers.resize_conv, layer)}
         if mode == "nearest":  # Bilinear upsampling has no folded form.
             contenders["folded"] = partial(peers.folded, layer)
         return layer, contenders
@@ -86,17 +79,15 @@ def resize_conv(
 
 def pixel_norm(tag: str, *shape: int) -> Contest:
     layer = modegan.PixelNorm(negative_slope=0.2)
-    ours = partial(functional.pixel_norm, negative_slope=0.2)
-    contenders = {"module": layer, "functional": ours, "eager": peers.pixel_norm}
+    contenders = {"module": layer, "eager": peers.pixel_norm}
     return Contest("pixel_norm", f"{tag} {shape}", [shape], lambda: (layer, contenders), traffic=5)
 
 
 def class_stddev(tag: str, *shape: int) -> Contest:
     def make() -> Contenders:
         layer, labels = modegan.MinibatchStdDev(), torch.randint(10, shape[:1])
-        calls = layer, functional.minibatch_stddev, peers.class_stddev
-        pairs = zip((*OURS, "eager"), calls, strict=True)
-        return layer, {name: partial(call, labels=labels) for name, call in pairs}
+        calls = {"module": layer, "eager": peers.class_stddev}
+        return layer, {name: partial(call, labels=labels) for name, call in calls.items()}
 
     return Contest("class_stddev", f"{tag} {shape}", [shape], make, traffic=5)
 
@@ -106,7 +97,6 @@ def mode_seeking(tag: str, n: int, *size: int) -> Contest:
         layer = modegan.ModeSeekingLoss()
         return layer, {
             "module": lambda a, b, u, v: layer([a, b], [u, v]),
-            "functional": lambda a, b, u, v: functional.mode_seeking_loss([a, b], [u, v]),
             "eager": peers.mode_seeking,
         }
 
@@ -115,25 +105,7 @@ def mode_seeking(tag: str, n: int, *size: int) -> Contest:
     return Contest("mode_seeking", f"{tag} {image}", shapes, make, 2, traffic=6)
 
 
-def generator(n: int, widths: list[int]) -> Contest:
-    """ProGAN's blocks: a resize-conv and a convolution, each with LeakyReLU and pixel norm."""
-
-    def make() -> Contenders:
-        norm = partial(modegan.PixelNorm, negative_slope=0.2)
-        layers = nn.Sequential(
-            modegan.EqualizedLinear(512, 16 * widths[0]), nn.Unflatten(1, (-1, 4, 4))
-        )
-        for before, width in zip([None, *widths], widths, strict=False):
-            layers.extend([modegan.EqualizedResizeConv2d(before, width)] if before else [])
-            layers.extend([norm(), modegan.EqualizedConv2d(width, width, 3, padding=1), norm()])
-        layers.append(modegan.EqualizedConv2d(widths[-1], 3, 1))
-        eager = partial(peers.generator, layers)
-        return layers, {"module": layers, "eager": eager, "folded": partial(eager, fold=True)}
-
-    return Contest("generator", f"ProGAN {n} @{2 << len(widths)} {widths}", [(n, 512)], make)
-
-
-def other_layers(tag: str, n: int, channels: int, side: int) -> Iterator[Contest]:
+def other_layers(tag: str, n: int, channels: int, *size: int) -> Iterator[Contest]:
     def contest(op: str, build: Callable[[], nn.Module], eager: Function, rank: int = 4) -> Contest:
         def make() -> Contenders:
             layer = build()
@@ -143,8 +115,11 @@ def other_layers(tag: str, n: int, channels: int, side: int) -> Iterator[Contest
             calls = {"module": layer, "eager": partial(eager, layer)}
             return layer, {name: partial(call, **labels) for name, call in calls.items()}
 
-        shape = (n, channels, side, side)[:rank]
-        return Contest(op, f"{tag} {shape}", [shape], make)
+        shape = (n, channels, *size)[:rank]
+        # Attention's products have 5/8 of the channels: among pixels, and twice within each.
+        flops = 6 * math.prod(shape) * 5 // 8 * (math.prod(size) + 2 * channels)
+        traffic = 5 * (op == "conditional_norm")
+        return Contest(op, f"{tag} {shape}", [shape], make, 1, traffic, flops * (op == "attention"))
 
     linear = partial(modegan.EqualizedLinear, channels, channels)
     conv = partial(modegan.EqualizedConv2d, channels, channels, 3, padding=1)
@@ -168,10 +143,8 @@ def named(batch: int) -> Iterator[Contest]:
         yield class_stddev("PGAN", n * batch, channels, side, side)
     for n, side in IMAGES:
         yield mode_seeking("public", n, side, side)
-    yield generator(16 * batch, [512, 512, 256, 128])
-    yield generator(4 * batch, [512, 512, 256, 128, 64, 32])
     for n, channels, side in (32, 512, 4), (16, 128, 16), (8, 64, 32):
-        yield from other_layers("SAGAN", n * batch, channels, side)
+        yield from other_layers("SAGAN", n * batch, channels, side, side)
 
 
 def fresh(seed: int, batch: int) -> Iterator[Contest]:
@@ -192,6 +165,10 @@ def fresh(seed: int, batch: int) -> Iterator[Contest]:
         yield pixel_norm("fresh", *draw(batches, channels, side, side, work=(1e4, 1e7)))
         yield class_stddev("fresh", *draw((8, 128), channels, (4, 16), (4, 16), work=(1e4, 1e7)))
         yield mode_seeking("fresh", *draw((2, 64), (16, 256), (16, 256), work=(1e4, 2e6)))
+    for _ in range(3):
+        yield from other_layers(
+            "fresh", *draw((2, 64), (16, 512), (4, 48), (4, 48), work=(1e5, 2e6))
+        )
 
 
 def tiny() -> Iterator[Contest]:
@@ -200,7 +177,7 @@ def tiny() -> Iterator[Contest]:
     yield pixel_norm("tiny", 2, 4, 4, 4)
     yield class_stddev("tiny", 16, 4, 2, 2)
     yield mode_seeking("tiny", 2, 4, 4)
-    yield from other_layers("tiny", 2, 8, 4)
+    yield from other_layers("tiny", 2, 8, 4, 4)
 
 
 def contests(seed: int = 0, batch: int = 1) -> list[Contest]:

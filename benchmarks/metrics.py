@@ -116,7 +116,7 @@ def main() -> None:
                 who: lambda who=who, run=run, results=results: results.update({who: run()})
                 for who, run in contenders.items()
             }
-            times = race(steps, real.device, 0, args.rounds, rest=0.3)
+            times = race(steps, real.device, 0, args.rounds, rest=0.3, warm=True)
             ours, value = times.pop("modegan"), results["modegan"]
             row = f"{name:5}{size:>12}{ours:8.3f} s"
             for who, seconds in times.items():

@@ -1,5 +1,7 @@
 """The PyTorch that users write for each op. Layers read the parameters of ours."""
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -35,12 +37,13 @@ def linear(layer: nn.Module, x: Tensor) -> Tensor:
     return F.linear(x, *parameters(layer))
 
 
-def generator(layers: nn.Sequential, x: Tensor, fold: bool = False) -> Tensor:
+def network(layers: nn.Sequential, x: Tensor, fold: bool = False) -> Tensor:
     stock = {
         modegan.EqualizedLinear: linear,
         modegan.EqualizedConv2d: conv,
         modegan.EqualizedResizeConv2d: folded if fold else resize_conv,
         modegan.PixelNorm: lambda _, x: pixel_norm(x),
+        modegan.MinibatchStdDev: lambda _, x: stddev(x),
     }
     for layer in layers:
         x = stock[type(layer)](layer, x) if type(layer) in stock else layer(x)
@@ -63,6 +66,11 @@ def pixel_norm(x: Tensor) -> Tensor:
     return a * torch.rsqrt(a.square().mean(1, keepdim=True) + 1e-8)
 
 
+def stddev(x: Tensor) -> Tensor:
+    spread = ((x - x.mean(0)).square().mean(0) + 1e-8).sqrt().mean()
+    return torch.cat([x, spread.expand(len(x), 1, *x.shape[2:])], 1)
+
+
 def class_stddev(x: Tensor, labels: Tensor) -> Tensor:
     members = F.one_hot(labels, 10).to(x.dtype)
     average = members.T / members.sum(0).clamp_min(1)[:, None]
@@ -70,6 +78,15 @@ def class_stddev(x: Tensor, labels: Tensor) -> Tensor:
     variance = average @ (features - members @ (average @ features)).square()
     spread = (variance + 1e-8).sqrt().mean(1)[labels]
     return torch.cat([x, spread.view(-1, 1, 1, 1).expand(-1, 1, *x.shape[2:])], 1)
+
+
+def slope(critic: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    return torch.autograd.grad(critic(x.requires_grad_()).sum(), x, create_graph=True)[0]
+
+
+def gradient_penalty(slope: Callable[[Tensor], Tensor], real: Tensor, fake: Tensor) -> Tensor:
+    points = torch.lerp(fake, real, torch.rand(len(real), 1, 1, 1))
+    return (slope(points).flatten(1).norm(dim=1) - 1).square().mean()
 
 
 def mode_seeking(a: Tensor, b: Tensor, z1: Tensor, z2: Tensor) -> Tensor:

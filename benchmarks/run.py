@@ -62,17 +62,17 @@ def prepare(
     inputs = [random(shape) for shape in contest.shapes]
     trained = [x.mul_(0.5).requires_grad_() for x in inputs[: contest.trained]]
     with torch.no_grad():
-        grad = random(contenders["eager"](*inputs).shape)
+        grad = random(contenders[OURS](*inputs).shape)
     arguments = inputs, [*trained, *layer.parameters()], grad
     steps = {name: partial(STEPS[step], f, *arguments) for name, f in contenders.items()}
     expected = [x.detach().float() for x in steps["eager"]()]
     # On CUDA, float32 convolutions use TF32 by default.
     tolerance = 5e-2 if dtype == torch.bfloat16 else 5e-3 if grad.is_cuda else 1e-3
-    if contest.op == "generator":  # Rounding flips some LeakyReLUs, and their gradients with them.
-        tolerance = math.sqrt(tolerance)
-    for name, run in steps.items():
-        for got, want in zip(run(), expected, strict=True):
-            if not (got.float() - want).norm() <= tolerance * want.norm():
+    # Some gradients are zero but for rounding, such as a penalty's for attention's value bias.
+    noise = 1e-3 * max(want.norm() for want in expected)
+    for name in steps.keys() - {"eager"}:
+        for got, want in zip(steps[name](), expected, strict=True):
+            if not (got.float() - want).norm() <= tolerance * max(want.norm(), noise):
                 raise SystemExit(f"{name} disagrees with eager on {contest.op} {contest.name}")
     return steps
 
@@ -87,14 +87,14 @@ def measure(contest: Contest, args: argparse.Namespace, limits: dict) -> dict:
         for layout, form in LAYOUTS.items()
         for name, step in prepare(contest, form, dtype, args.step, compiled).items()
     }
-    times = take_turns(steps, device, args.seconds, args.rounds)
+    times = take_turns(steps, device, args.seconds, args.rounds, warm=True)
     row = {"op": contest.op, "name": contest.name}
     row["seconds"] = {k: statistics.quantiles(t, method="inclusive") for k, t in times.items()}
     if args.step == "train":
         moved = contest.traffic * math.prod(contest.shapes[0]) * dtype.itemsize
         row["limit"] = contest.flops / limits["flops"] + moved / limits["bandwidth"]
-        if contest.op == "resize_conv":
-            names = [f"{name}, {layout}" for name in (OURS[0], "eager") for layout in LAYOUTS]
+        if contest.op in ("resize_conv", "attention"):
+            names = [f"{name}, {layout}" for name in (OURS, "eager") for layout in LAYOUTS]
             row["bytes"] = {name: machine.peak_bytes(steps[name], device) for name in names}
     return row
 
@@ -111,22 +111,30 @@ def main() -> None:
     add("--rounds", type=int, default=5, help="the least for each row, and 2 or more")
     add("--seconds", type=float, default=0.5, help="the least for each row")
     add("--out", type=Path, default="runs/benchmark", help="a folder for the rows and the chart")
+    add("--chart", action=argparse.BooleanOptionalAction, default=True)
+    add("--resume", action="store_true", help="keep the rows in that folder, and add the others")
     args = parser.parse_args()
     if args.device == "cuda":
         torch.set_default_device(args.device)
         torch.backends.cudnn.benchmark = True
-    facts = machine.describe(torch.device(args.device), getattr(torch, args.dtype))
-    facts |= {key: getattr(args, key) for key in ("step", "dtype", "seed")}
-    print(facts)
     args.out.mkdir(parents=True, exist_ok=True)
-    rows = []
+    file = args.out / "rows.json"
+    if args.resume and file.exists():
+        facts, rows = json.loads(file.read_text()).values()
+    else:
+        facts, rows = machine.describe(torch.device(args.device), getattr(torch, args.dtype)), []
+        facts |= {key: getattr(args, key) for key in ("step", "dtype", "seed")}
+    print(facts)
+    done = {f"{row['op']} {row['name']}" for row in rows}
     for contest in contests(args.seed, batch=4 if args.device == "cuda" else 1):
-        if re.search(args.only, f"{contest.op} {contest.name}"):
+        title = f"{contest.op} {contest.name}"
+        if re.search(args.only, title) and title not in done:
             rows.append(measure(contest, args, facts))
             print(summary.lines(rows[-1]), flush=True)
-            (args.out / "rows.json").write_text(json.dumps({"machine": facts, "rows": rows}))
+            file.write_text(json.dumps({"machine": facts, "rows": rows}))
     print(summary.table(rows))
-    summary.chart(rows, args.out / "chart.png")
+    if args.chart:
+        summary.chart(rows, args.out / "chart.png")
 
 
 if __name__ == "__main__":

@@ -11,9 +11,8 @@ from contests import OURS
 
 @dataclass
 class Result:
-    """One of our interfaces in one layout. The best peer may be in either layout."""
+    """Our module in one layout. The best peer may be in either layout."""
 
-    interface: str
     layout: str
     seconds: float
     over_eager: float
@@ -27,11 +26,10 @@ def results(row: dict) -> Iterator[Result]:
     medians = {key: quartiles[1] for key, quartiles in row["seconds"].items()}
     best = min((key for key in medians if not key.startswith(OURS)), key=medians.get)
     for key, seconds in medians.items():
-        interface, layout = key.split(", ")
-        if interface in OURS:
+        contender, layout = key.split(", ")
+        if contender == OURS:
             ours, theirs = (row.get("bytes", {}).get(k) for k in (key, f"eager, {layout}"))
             yield Result(
-                interface,
                 layout,
                 seconds,
                 medians[f"eager, {layout}"] / seconds,
@@ -49,7 +47,6 @@ def lines(row: dict) -> str:
         + (f"{r.of_limit:5.0%} of limit" if r.of_limit else "")
         + (f"{r.of_memory:5.0%} of eager's memory" if r.of_memory else "")
         for r in results(row)
-        if r.interface == OURS[0]
     )
 
 
@@ -68,14 +65,12 @@ def table(rows: list[dict]) -> str:
         values = [value for value in values if value]
         return f"{form} ({form})".format(geometric_mean(values), worst(values)) if values else ""
 
-    titles = "Against eager | Against the best peer | Through `functional` | Of the limit | Memory"
-    text = [f"\n| Op | {titles} |", "| --- " * 6 + "|"]
-    for op, group in by_op(rows).items():
-        modules, functions = ([r for r in group if r.interface == name] for name in OURS)
+    titles = "Against eager | Against the best peer | Of the limit | Memory"
+    text = [f"\n| Op | {titles} |", "| --- " * 5 + "|"]
+    for op, modules in by_op(rows).items():
         cells = [
             cell([r.over_eager for r in modules], "{:.2f}x"),
             cell([r.over_best for r in modules], "{:.2f}x"),
-            cell([r.over_best for r in functions], "{:.2f}x"),
             cell([r.of_limit for r in modules], "{:.0%}"),
             cell([r.of_memory for r in modules], "{:.0%}", max),
         ]
@@ -94,7 +89,7 @@ def chart(rows: list[dict], path: Path) -> None:
         figure.subplots(1, 2, sharey=True), panels.items(), strict=True
     ):
         for op, group in reversed(groups.items()):
-            values = [getattr(r, ratio) for r in group if r.interface == OURS[0]]
+            values = [getattr(r, ratio) for r in group]
             axes.scatter(values, [op] * len(values), 18, "tab:blue", alpha=0.4, linewidths=0)
             axes.scatter(geometric_mean(values), op, 200, "black", "|")
         axes.axvline(1, color="grey", linewidth=1)

@@ -14,10 +14,12 @@ def take_turns(
     seconds: float,
     least_rounds: int = 5,
     rest: float = 0,
+    warm: bool = False,
 ) -> dict[str, list[float]]:
     """Returns a step's seconds in each round. Contenders take turns, so drift hits them alike.
 
-    A rest before each turn lets the threads of the last contender's library stop spinning.
+    A rest before each turn lets the threads of the last contender's library stop spinning. If the
+    steps are long, and `warm` from an earlier call, the first round counts too.
     """
 
     def per_call(step: Callable[[], object], calls: int) -> float:
@@ -29,8 +31,9 @@ def take_turns(
         torch.get_device_module(device).synchronize(device)
         return (time.perf_counter() - start) / calls
 
-    calls = {name: int(0.02 / per_call(step, 1)) + 1 for name, step in steps.items()}
-    rounds: list[dict[str, float]] = []
+    first = {name: per_call(step, 1) for name, step in steps.items()}
+    calls = {name: int(0.02 / seconds) + 1 for name, seconds in first.items()}
+    rounds = [first] if warm and max(calls.values()) == 1 else []
     deadline = time.perf_counter() + seconds
     while len(rounds) < least_rounds or time.perf_counter() < deadline:
         rounds.append({name: per_call(step, calls[name]) for name, step in steps.items()})
