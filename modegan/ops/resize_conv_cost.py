@@ -41,16 +41,15 @@ def is_faster(x: Tensor, weight: Tensor, _: Tensor | None, scale: int, *options:
 
 def beats_plain_conv(x: Tensor, weight: Tensor) -> bool:
     """Whether the CPU's Winograd kernel beats a same-size convolution with no upsampling."""
+    if not (_X86 and x.is_cpu and x.dim() == 4 and weight.shape[2:] == (3, 3)):
+        return False
+    (outputs, inputs), pixels = weight.shape[:2], x.shape[0] * x.shape[2] * x.shape[3]
+    wide = inputs >= 32 and not 8 < outputs < 32 and pixels >= 256
+    heavy = min(inputs, outputs) >= 16 and pixels >= 128 and pixels * inputs * outputs >= 2**22
     return (
-        _X86
-        and x.is_cpu
+        (wide or heavy)
         and is_float32(x)
-        and x.dim() == 4
-        and weight.shape[2:] == (3, 3)
-        and weight.shape[1] >= 32
-        and not 8 < weight.shape[0] < 32
         and min(x.shape[2], x.shape[3]) >= 4
-        and x.shape[0] * x.shape[2] * x.shape[3] >= 256
         # For other strides, the two could choose different layouts for the output.
         and (x.is_contiguous() or x.is_contiguous(memory_format=torch.channels_last))
     )

@@ -67,8 +67,23 @@ def resize_conv2d(draw, dtype):
     return x, weight, bias, scale, draw(flags), draw(flags), padding, draw(flags)
 
 
+def attention(draw, dtype):
+    keys, shape = draw(st.integers(1, 3)), [draw(sizes) for _ in range(4)]
+    shape[1] += 2 * keys
+    return tensor(draw, shape, dtype), keys, draw(flags)
+
+
+def class_batch_norm(draw, dtype):
+    x = tensor(draw, [draw(sizes) for _ in range(4)], dtype)
+    tables = [
+        tensor(draw, [3, x.shape[1]], torch.promote_types(dtype, torch.float32)) for _ in "wb"
+    ]
+    return x, *tables, torch.arange(len(x)) % 3, 1e-5, draw(flags)
+
+
 # Arguments that are right, but for sizes of zero, for each op that is not a derivative.
 FAMILIES = [pixel_norm, minibatch_stddev, mode_seeking, resize_conv2d]
+CPU_FAMILIES = [attention, class_batch_norm]
 
 
 def spoiled_tensor(draw, x):
@@ -119,8 +134,10 @@ def with_derivatives(op, args):
         outputs = tree_leaves(op(*args))[:1]
         for _ in range(2 if hasattr(OPS, f"{op.__name__}_double_backward") else 1):
             grads = [torch.ones_like(y) for y in outputs]
+            # With a graph, the ops that only the CPU has would differentiate their reference.
+            graph = op.__name__ not in [family.__name__ for family in CPU_FAMILIES]
             outputs = torch.autograd.grad(
-                outputs, inputs, grads, create_graph=True, allow_unused=True
+                outputs, inputs, grads, create_graph=graph, allow_unused=True
             )
     return tree_map_only(torch.Tensor, torch.Tensor.detach, calls.seen)
 
@@ -151,8 +168,10 @@ def is_whole(x):
     return x.numel() == 0 or (last + 1) * x.itemsize <= x.untyped_storage().size()
 
 
-@pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
-def test_generated_calls(family, kernels):
+@pytest.mark.parametrize("family", FAMILIES + CPU_FAMILIES, ids=lambda family: family.__name__)
+def test_generated_calls(family, kernels, path):
+    if family in CPU_FAMILIES and path in ("emulator", "kernels"):
+        pytest.skip("only the CPU has this op")
     outcomes = set()
 
     @given(st.data(), st.sampled_from(DTYPES))
@@ -175,7 +194,7 @@ def registered():
 
 def test_every_op_has_a_family():
     stems = {name.removesuffix("_backward").removesuffix("_double") for name in registered()}
-    assert stems == {f"modegan::{family.__name__}" for family in FAMILIES}
+    assert stems == {f"modegan::{family.__name__}" for family in FAMILIES + CPU_FAMILIES}
 
 
 @pytest.mark.parametrize("place, name", [(0, "x"), (1, "weight"), (2, "bias")])
