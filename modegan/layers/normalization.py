@@ -140,7 +140,7 @@ class ConditionalBatchNorm2d(nn.Module):
                 classes = torch.arange(self.num_classes, device=labels.device)[:, None]
                 rows = F.embedding(labels.long(), classes)[:, 0].to(x.device)
             weight, bias = F.embedding(rows, self.weight), F.embedding(rows, self.bias)
-        except (IndexError, ValueError, RuntimeError):  # The kernel's type depends on torch.
+        except (IndexError, ValueError):
             if not (wrong := [c for c in labels.tolist() if not 0 <= c < self.num_classes]):
                 raise
             last = self.num_classes - 1

@@ -1,6 +1,7 @@
 """Feature extractors: each turns uint8 colour images into one row of float32 numbers apiece."""
 
 import contextlib
+import hashlib
 import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -17,6 +18,7 @@ from modegan.metrics.files import Path
 from modegan.metrics.numerics import metric, spans
 from modegan.metrics.vision_transformer import ClassToken
 
+_PUBLISHED_INCEPTION = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
 GIVEN = "given"  # The name for features that the user has extracted.
 DINOV2 = {
     "dinov2": "vit_small_patch14_dinov2.lvd142m",
@@ -133,7 +135,10 @@ def _inception(name: str, weights: Path | None) -> Extractor:
     from torch_fidelity import feature_extractor_inceptionv3 as fidelity
 
     if weights is not None:  # torch-fidelity runs any pickle, so see first that it holds tensors.
-        torch.load(weights, "cpu", weights_only=True)
+        with open(weights, "rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if digest != _PUBLISHED_INCEPTION:  # Its format is too old for that check in torch 2.16.
+            torch.load(weights, "cpu", weights_only=True)
     model = fidelity.FeatureExtractorInceptionV3("inception", ["2048"], weights, verbose=True)
     for block in model.modules():
         if isinstance(block, fidelity.BasicConv2d):

@@ -1,5 +1,7 @@
 """The feature extractors, against the packages that define them."""
 
+import hashlib
+
 import numpy as np
 import pytest
 import torch
@@ -36,7 +38,10 @@ def test_inception_equals_torch_fidelity_with_shared_random_weights(tmp_path, mo
             for tensor in module.weight, module.running_var:
                 tensor.uniform_(0.8, 1.2)
             module.running_mean.normal_(0, 0.1)
-    torch.save(theirs.state_dict(), tmp_path / "random.pth")
+    # It stands in for the published file, which is from before PyTorch's zip format.
+    torch.save(theirs.state_dict(), tmp_path / "random.pth", _use_new_zipfile_serialization=False)
+    digest = hashlib.sha256((tmp_path / "random.pth").read_bytes()).hexdigest()
+    monkeypatch.setattr(extractors, "_PUBLISHED_INCEPTION", digest)
     state = torch.get_rng_state()
     ours = extractors.create("inception", tmp_path / "random.pth")
     assert torch.equal(state, torch.get_rng_state())
