@@ -112,7 +112,7 @@ class MMMLoss(nn.Module):
     def _parts(self, fake: Batch, real: Batch | None, borrowed_labels: bool) -> dict[str, Tensor]:
         stored = dict(self.memory.named_buffers()) if self.training else {}
         recall, paired = Recall(stored, fake.scales[-1]), _is_paired(fake, real)
-        setup.check(fake, real, paired, first_call=not (stored or self.parts))
+        setup.check(fake, real, paired, earlier=stored or self.parts)
         if real is None:
             spreads = [minor_modes.unbounded_spread(x, fake.groups, self.eps) for x in fake.scales]
             return {"spread": torch.stack(spreads).mean()}

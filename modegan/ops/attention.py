@@ -49,10 +49,17 @@ class _TwiceDifferentiable(torch.autograd.Function):
         return None, *vjp(reference, grad, *ctx.saved_tensors, ctx.keys), None
 
 
+def _meta(x: Tensor, keys: int, channels_last: bool) -> Tensor:
+    if x.dim() != 4 or not 0 < 2 * keys < x.shape[1]:
+        wanted = f"(batch, more than 2 x {keys}, height, width)"
+        raise ValueError(f"x must have shape {wanted}, got {tuple(x.shape)}")
+    return empty(x, (x.shape[0], x.shape[1] - 2 * keys, *x.shape[2:]), channels_last)
+
+
 _op = CpuOp(
     "attention",
     reference,
-    lambda x, keys, layout: empty(x, (x.shape[0], x.shape[1] - 2 * keys, *x.shape[2:]), layout),
+    _meta,
     lambda grad, x, keys, layout: empty(x, x.shape, layout),
 )
 

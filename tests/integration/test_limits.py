@@ -71,7 +71,9 @@ ABSURD = {
     "shape (1, 3, 900000, 900000)": lambda _: modegan.PixelNorm()(
         ONE.expand(1, 3, 900_000, 900_000)
     ),
-    "can't allocate memory": lambda _: modegan.SelfAttention2d(3)(ONE.expand(1, 3, 512, 512)),
+    "shape (1, 3, 70000, 70000)": lambda _: modegan.SelfAttention2d(3)(
+        ONE.expand(1, 3, 70_000, 70_000)
+    ),
 }
 
 

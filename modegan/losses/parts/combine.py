@@ -31,8 +31,8 @@ def unpaired(
 ) -> dict[str, Tensor]:
     """With `borrowed_labels`, real has the labels of the fakes, which may not be its own."""
     scales = []
-    for i, sides in enumerate(zip(fake.scales, real.scales, strict=True)):
-        x, y = map(pooling.coarse, sides)
+    for i, (x, y) in enumerate(zip(fake.scales, real.scales, strict=True)):
+        x, y = pooling.coarse(x), pooling.coarse(y)
         units = _units(recall, f"_{i}", y)
         scales.append((x / units, y / units))
     x, y = map(tensors.flatten, scales[-1])

@@ -15,7 +15,7 @@ _LEAST_PIXELS = 64  # Smaller samples are no images, and follow no convention.
 _on_their_way: deque[tuple[torch.Event, Tensor]] = deque(maxlen=8)
 
 
-def check(fake: Batch, real: Batch | None, paired: bool, first_call: bool) -> None:
+def check(fake: Batch, real: Batch | None, paired: bool, earlier: dict[str, Tensor]) -> None:
     """Looks at the first batch. A GPU's findings are read at a later call, so no host waits."""
     x = fake.scales[-1].detach()
     if torch.compiler.is_compiling() or x.is_meta or not are_plain([x]):
@@ -24,7 +24,7 @@ def check(fake: Batch, real: Batch | None, paired: bool, first_call: bool) -> No
         return
     while _on_their_way and _on_their_way[0][0].query():
         _warn(*_on_their_way.popleft()[1].tolist())
-    if not first_call:
+    if earlier:  # What earlier calls have left.
         return
     sides = [fake] if real is None or paired else [fake, real]
     facts = [torch.stack([freedom(side.groups) for side in sides]).min().to(x.dtype)]
