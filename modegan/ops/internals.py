@@ -6,6 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+
 MISSING: str | None = None  # If one of these three is missing, every op runs its reference.
 try:
     below_autograd = torch._C._AutoDispatchBelowAutograd
@@ -34,5 +36,4 @@ def is_needed(node: Any) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether hooks or a `forward` of its own may see the module's calls. True is always safe."""
-    tables = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
-    return "forward" in vars(module) or any(getattr(module, name, True) for name in tables)
+    return "forward" in vars(module) or any(getattr(module, name, True) for name in HOOK_TABLES)

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import torch
 from torch import nn
 
-from modegan.surgery.modules import HOOK_TABLES
+from modegan.ops.internals import HOOK_TABLES
 
 NAMES = (
     "torch.overrides._get_current_function_mode",

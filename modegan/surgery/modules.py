@@ -7,7 +7,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 # PyTorch has no public way to list hooks.
-HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+from modegan.ops.internals import HOOK_TABLES
+
 # These only compute the weight before a call.
 _WEIGHT_HOOKS = (SpectralNorm, WeightNorm, BasePruningMethod)
 

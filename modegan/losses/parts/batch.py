@@ -58,8 +58,7 @@ def real_batch(real: Samples, labels: Tensor | None, fake: Batch, across_ranks: 
     if batch.groups.shape[0] == 0:
         raise ValueError(f"real needs samples, got 0 beside {fake.groups.shape[0]} fakes")
     alike = batch.draws == fake.draws and batch.groups.shape == fake.groups.shape
-    if (
-        alike and batch.labels is fake.labels
-    ):  # Then neither side needs cutting to the other's size.
+    # With the same groups, neither side needs cutting to the other's size.
+    if alike and batch.labels is fake.labels:
         batch = batch._replace(groups=fake.groups)
     return batch._replace(scales=[x.detach().to(fake.scales[0].dtype) for x in batch.scales])
