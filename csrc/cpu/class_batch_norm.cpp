@@ -31,8 +31,13 @@ struct Passes {
         for (int64_t p = 0; p < pixels; p += 16)
           for_each_vector<T>(channels, [&](int64_t c, auto lanes) {
             const auto vectors = [&](auto use) {
-              for (int64_t i = p; i < std::min(p + 16, pixels); ++i)
-                use((n * pixels + i) * channels + c, lanes);
+              for (int64_t i = p; i < std::min(p + 16, pixels); ++i) {
+                const int64_t at = (n * pixels + i) * channels + c;
+                // The processor does not foresee this order, so the next pixels are asked for.
+                __builtin_prefetch(x + at + 16 * channels, 0, 2);
+                __builtin_prefetch(g + at + 16 * channels, 0, 2);
+                use(at, lanes);
+              }
             };
             f(n, c, vectors, lanes);
           });

@@ -63,6 +63,29 @@ struct Passes {
     }
   }
 
+  // With fewer channels than lanes, a vector from each pixel on makes a square, whose transpose
+  // runs along pixels. Loads and stores reach into the following pixels, which are written later.
+  void few_channels(int64_t first) const {
+    const int64_t channels = args.shape.channels, at = first * channels;
+    V in[kLanes<T>][Formula::kInputs], out[kLanes<T>][Formula::kOutputs] = {}, sums[kSums] = {};
+    V square[kLanes<T>];
+    for (int k = 0; k < Formula::kInputs; ++k) {
+      const T* from = (const T*)args.inputs[k] + at;
+      for (int p = 0; p < kLanes<T>; ++p) square[p] = load(from + p * channels);
+      transpose(square);
+      for (int c = 0; c < kLanes<T>; ++c) in[c][k] = square[c];
+    }
+    for (int c = 0; c < channels; ++c) formula.add(in[c], sums);
+    formula.finish(sums, square_root<V>);
+    for (int c = 0; c < channels; ++c) formula.apply(in[c], sums, out[c]);
+    for (int k = 0; k < Formula::kOutputs; ++k) {
+      T* to = (T*)args.outputs[k] + at;
+      for (int c = 0; c < kLanes<T>; ++c) square[c] = out[c][k];
+      transpose(square);
+      for (int p = 0; p < kLanes<T>; ++p) store(to + p * channels, square[p]);
+    }
+  }
+
   MODEGAN_INLINE void channels_first(int64_t first, int64_t count) const {
     const int64_t channels = args.shape.channels, pixels = args.shape.pixels;
     const int64_t end = first + channels * pixels, vectors = ceil_div(count, kLanes<T>);
@@ -93,8 +116,10 @@ struct Passes {
     if (shape.channels_last || shape.pixels == 1) {
       parallel_for(shape.batch * shape.pixels, shape.channels, [&](int64_t begin, int64_t end) {
         const Passes local = *this;
-        for (int64_t p = begin; p < end; p += kLanes<T>)
-          local.channels_last(p, std::min(kLanes<T>, end - p));
+        int64_t p = begin;
+        if (shape.channels < kLanes<T>)
+          for (; p + 2 * kLanes<T> <= end; p += kLanes<T>) local.few_channels(p);
+        for (; p < end; p += kLanes<T>) local.channels_last(p, std::min(kLanes<T>, end - p));
       });
       return;
     }
