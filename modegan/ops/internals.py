@@ -16,6 +16,8 @@ try:
 except AttributeError as error:
     MISSING = error.name
 
+has_global_hooks = getattr(nn.modules.module, "_has_any_global_hook", lambda: True)
+
 
 def is_transformed(tensors: list[Tensor]) -> bool:
     """Whether `torch.func` or forward-mode differentiation may be at work on the tensors."""
@@ -36,4 +38,5 @@ def is_needed(node: Any) -> bool:
 
 def has_hooks(module: nn.Module) -> bool:
     """Whether hooks or a `forward` of its own may see the module's calls. True is always safe."""
-    return "forward" in vars(module) or any(getattr(module, name, True) for name in HOOK_TABLES)
+    own = any(getattr(module, name, True) for name in HOOK_TABLES)
+    return own or "forward" in vars(module) or bool(has_global_hooks())

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from torch import nn
 
+from modegan.ops.internals import has_global_hooks
 from modegan.surgery.modules import intercepted, kind
 from modegan.surgery.report import Entry, Report
 
@@ -67,7 +68,7 @@ def feeds_neighbour() -> bool:
 
 def _stock(layer: nn.Module | None) -> type:
     """The layer's class, if calling it runs no code but PyTorch's or ours."""
-    if layer is None or intercepted(layer) or nn.modules.module._has_any_global_hook():
+    if layer is None or intercepted(layer) or has_global_hooks():
         return object
     homes = kind(layer).__module__, type(layer).forward.__module__
     return kind(layer) if all(h.startswith(("torch.nn.", "modegan.")) for h in homes) else object

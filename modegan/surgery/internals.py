@@ -20,7 +20,6 @@ NAMES = (
     "torch._dynamo.eval_frame.set_code_exec_strategy",
     "torch._dynamo.utils._disable_side_effect_safety_checks_for_current_subtracer",
     "torch.Tensor._version",
-    "torch.nn.modules.module._has_any_global_hook",
     "conv._compiled_call_impl",
     *(f"conv.{table}" for table in HOOK_TABLES),
 )

@@ -109,6 +109,13 @@ def test_a_changed_child_is_called(device, name, change):
     assert_close(layer(x), x + layer.out(oracle(parts, 2)))
 
 
+def test_a_global_hook_sees_the_children(device):
+    layer, seen = SelfAttention2d(16), set()
+    with nn.modules.module.register_module_forward_hook(lambda module, *_: seen.add(module)):
+        layer(torch.randn(2, 16, 4, 5))
+    assert seen == set(layer.modules())
+
+
 def test_nothing_quadratic_is_kept_for_the_backward_pass(device):
     layer, x, sizes = SelfAttention2d(16), torch.randn(1, 16, 32, 32), []
     with torch.autograd.graph.saved_tensors_hooks(lambda t: sizes.append(t.numel()), lambda _: 0):
