@@ -105,7 +105,7 @@ def _inputs(args: argparse.Namespace) -> tuple[str, bool, dict[str, "Source"]]:
     """Returns the features' name, whether REAL has statistics to load, and the sides to read."""
     from modegan.metrics.extractors import GIVEN, INCEPTION
     from modegan.metrics.inputs.sources import contents, open_source
-    from modegan.metrics.statistics_file import load
+    from modegan.metrics.statistics_file import extractor_name
 
     real, sources = contents(args.real) if args.real else set(), {}
     if "samples" not in contents(args.fake):
@@ -114,7 +114,7 @@ def _inputs(args: argparse.Namespace) -> tuple[str, bool, dict[str, "Source"]]:
         sources["real"] = open_source(args.real)
     sources["fake"] = open_source(args.fake)
     if "modegan" in real:
-        usual = load(args.real)[0]["extractor"]
+        usual = extractor_name(args.real)
     elif sources["fake"].has_features:
         usual = GIVEN
     elif "mu" not in real or "mu_s" in real or "_legacy_tensorflow_" in args.real.name:

@@ -39,9 +39,7 @@ def load(path: Path) -> tuple[dict[str, Any], FeatureSet | None, Moments | None]
             if "mu" in archive and "sigma" in archive:
                 return {}, None, _moments(archive)
             raise ValueError(f"it has neither {FORMAT} nor mu and sigma, but {archive.files[:9]}")
-        header = json.loads(archive["modegan"].tobytes())
-        if header["version"] > VERSION:
-            raise ValueError(f"its version {header['version']} needs a newer modegan")
+        header = _header(archive)
         features = torch.from_numpy(archive["features"])
         jpegs = np.split(archive["pictures"], archive["picture_sizes"].cumsum()[:-1])
         rows = zip(keys(features).tolist(), jpegs, header["labels"], strict=True)
@@ -49,6 +47,19 @@ def load(path: Path) -> tuple[dict[str, Any], FeatureSet | None, Moments | None]
         size = header["image_size"] and tuple(header["image_size"])
         real = FeatureSet(features, header["labels"], pictures, size)
         return header, real, _moments(archive) if "mu" in archive else None
+
+
+def extractor_name(path: Path) -> str:
+    """Reads only the header of one of modegan's files."""
+    with reading(path), np.load(path) as archive:
+        return _header(archive)["extractor"]
+
+
+def _header(archive: Any) -> dict[str, Any]:
+    header = json.loads(archive["modegan"].tobytes())
+    if header["version"] > VERSION:
+        raise ValueError(f"its version {header['version']} needs a newer modegan")
+    return header
 
 
 def _moments(archive: Any) -> Moments:
