@@ -8,8 +8,9 @@ from torch import nn
 
 def _is_spectral(module: nn.Module) -> bool:
     """PyTorch has no public test. The buffers' names are fixed by its state-dict keys."""
-    steps = module if isinstance(module, nn.ModuleList) else ()
-    return hasattr(module, "weight_u") or any(hasattr(step, "_u") for step in steps)
+    if isinstance(module, nn.ModuleList):
+        return any(hasattr(step, "_u") for step in module)
+    return "weight_u" in module._buffers  # A failing hasattr would take longer than a small layer.
 
 
 class _Parametrizations(nn.ModuleDict):
@@ -34,7 +35,7 @@ class Scaled(nn.Module):
     scale: float
 
     def has_spectral_norm(self) -> bool:
-        return _is_spectral(getattr(getattr(self, "parametrizations", None), "weight", self))
+        return _is_spectral(getattr(self._modules.get("parametrizations"), "weight", self))
 
     def __setattr__(self, name: str, value: Any) -> None:
         super().__setattr__(name, _Parametrizations(value) if name == "parametrizations" else value)

@@ -52,7 +52,7 @@ def unpaired(
     groups, real_groups = minor_modes.with_equal_freedom(groups, real_groups)
     count, by_scale = minor_modes.freedom(groups).to(x.dtype), []
     for i, (a, b) in enumerate(scales):
-        gaps = minor_modes.gaps(a, groups, b, real_groups, eps)
+        gaps = minor_modes.gaps(a, groups, b, real_groups, eps, alignment > 0)
         losses = beyond_chance(recall, f"gaps_{i}", gaps, count)
         spread = insistent(recall, f"gain_{i}", losses[:2].amax())
         by_scale.append(torch.stack([spread, alignment * losses[2:].sum()]))

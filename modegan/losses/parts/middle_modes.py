@@ -61,9 +61,9 @@ def bins(
     ready = (masses.min() > 0).to(x.dtype)
 
     origin = y.mean(0)  # Distances from a matrix product are exact only near the origin.
-    both, moved = torch.cat([x.detach(), y, centres]) - origin, centres - origin
-    squared_norms = both.square().sum(1, keepdim=True) + moved.square().sum(1)
-    costs = squared_norms.sub(product(both, moved), alpha=2).relu()
+    rows = torch.cat([x.detach(), y, centres]).sub_(origin)
+    norms = torch.linalg.vector_norm(rows, dim=1).square()
+    costs = (norms[:, None] + norms[-BINS:]).sub_(product(rows, rows[-BINS:]), alpha=2).relu_()
     costs, between = costs[:-BINS], costs[-BINS:]
     least, nearest = costs.min(1)
     own, real_bins, real_costs = nearest[:n], nearest[n:], least[n:]

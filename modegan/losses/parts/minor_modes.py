@@ -73,8 +73,10 @@ def unbounded_spread(x: Tensor, groups: Tensor, eps: float) -> Tensor:
     return (-(ridge / size).log() / 2 - _factor(gram, ridge)[1] / rank.clamp_min(1)) * (rank > 0)
 
 
-def gaps(fake: Tensor, groups: Tensor, real: Tensor, real_groups: Tensor, eps: float) -> Tensor:
-    """Log ratios by which the fakes fall short: two of spread, then any of alignment.
+def gaps(
+    fake: Tensor, groups: Tensor, real: Tensor, real_groups: Tensor, eps: float, align: bool
+) -> Tensor:
+    """Log ratios by which the fakes fall short: two of spread, then with `align` any of alignment.
 
     Alignment compares shares of the minor modes' energy: the share in the span of the real ones,
     the share in fine detail, which must not be too large, and each channel's own.
@@ -92,7 +94,7 @@ def gaps(fake: Tensor, groups: Tensor, real: Tensor, real_groups: Tensor, eps: f
     spread = (real_volume - volume) / rank, ((real_strong + least) / (strong + least)).log() / 2
 
     energies = []  # The fakes', the data's, and the power of their ratio.
-    if not _is_tall(y):  # A tall batch spans every direction.
+    if align and not _is_tall(y):  # A tall batch spans every direction.
         # Projections on real's span are ridge regressions. By Schur's complement, 1 / precision
         # is what the other real samples leave of each one unexplained.
         centring = centred(torch.eye(y.shape[0], dtype=y.dtype, device=y.device), real_groups)
@@ -101,7 +103,7 @@ def gaps(fake: Tensor, groups: Tensor, real: Tensor, real_groups: Tensor, eps: f
         held_out = (real_energy + ridge * (rank - unexplained)).relu()
         along = torch.linalg.solve_triangular(factor, product(y, x), upper=False)
         energies.append(((along / ridge.sqrt()).square().sum(), held_out, 1.0))
-    if pooling.has_positions(fake):
+    if align and pooling.has_positions(fake):
         x, y = x.view(fake.shape), y.view(real.shape)
         fine = energy - pooling.smooth_energy(x), real_energy - pooling.smooth_energy(y)
         energies += [(*fine, -1.0), (_channel_energies(x), _channel_energies(y), 0.5)]
