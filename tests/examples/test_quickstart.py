@@ -43,6 +43,7 @@ def one_thread():
     torch.set_num_threads(before)
 
 
+@pytest.mark.heavy
 def test_the_loss_brings_back_modes(one_thread):
     found = []
     for weight in 0, 2:

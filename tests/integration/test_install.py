@@ -79,6 +79,7 @@ def test_a_compiler_that_fails_fails_the_install(source):
     assert "ninja: build stopped" in result.stdout + result.stderr
 
 
+@pytest.mark.heavy
 def test_install_with_a_compiler_is_native_inside_the_checkout_and_out(source):
     assert install(source, CXXFLAGS="-O0", CUDA_HOME=str(source)).returncode == 0  # Without CUDA.
     for folder in (source, source.parent / "site"):
