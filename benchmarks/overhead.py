@@ -1,16 +1,17 @@
-"""Times MMMLoss, forward plus backward, as a share of one DCGAN training step."""
+"""Times MMMLoss, forward plus backward, as a share of one training step."""
 
 import argparse
+from functools import partial
 from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
 from timing import race
-from torch import nn
+from torch import Tensor, nn
 
 from modegan import MMMLoss
 
-BATCH, NOISE = 64, 100
+NOISE = 100
 
 
 def dcgan(widths: list[int]) -> tuple[nn.Module, nn.Module]:
@@ -25,15 +26,20 @@ def dcgan(widths: list[int]) -> tuple[nn.Module, nn.Module]:
     return generator.append(nn.Tanh()), critic
 
 
-def measure(widths: list[int], device: torch.device) -> str:
-    generator, critic = dcgan(widths)
+def perceptron(inputs: int, outputs: int) -> nn.Module:
+    hidden = nn.Linear(inputs, 128), nn.Tanh(), nn.Linear(128, 128), nn.Tanh()
+    return nn.Sequential(*hidden, nn.Linear(128, outputs))
+
+
+def measure(
+    generator: nn.Module, critic: nn.Module, noise: Tensor, labels: Tensor | None, compiled: bool
+) -> str:
     optimizers = [torch.optim.Adam(model.parameters(), 2e-4) for model in (critic, generator)]
-    side = 4 << len(widths)
-    real, labels = torch.randn(BATCH, 3, side, side).tanh(), torch.randint(10, (BATCH,))
-    samples, mmm = (0.5 * torch.randn_like(real)).tanh().requires_grad_(), MMMLoss()
+    real = torch.randn_like(generator(noise)).tanh()
+    samples = (0.5 * torch.randn_like(real)).tanh().requires_grad_()
 
     def step() -> None:
-        fake = generator(torch.randn(BATCH, NOISE, 1, 1))
+        fake = generator(torch.randn_like(noise))
         for optimizer, terms in zip(
             optimizers, [[(real, -1), (fake.detach(), 1)], [(fake, -1)]], strict=True
         ):
@@ -41,15 +47,28 @@ def measure(widths: list[int], device: torch.device) -> str:
             sum(F.softplus(sign * critic(x)).mean() for x, sign in terms).backward()
             optimizer.step()
 
-    steps = {"step": step, "loss": lambda: mmm(samples, labels, real=real).backward()}
-    whole, loss = race(steps, device, 1).values()
-    return (
-        f"{side} px: a step {whole * 1e3:.1f} ms, MMMLoss {loss * 1e3:.2f} ms, {loss / whole:.1%}"
-    )
+    def call(mmm: nn.Module) -> None:
+        mmm(samples, labels, real=real).backward()
+
+    losses = {"eager": MMMLoss()}
+    if compiled:
+        losses["compiled"] = torch.compile(mmm := MMMLoss(), dynamic=False)
+        call(mmm)  # The first call makes the memory, and would have a graph of its own.
+    steps = {name: partial(call, mmm) for name, mmm in losses.items()}
+    times = race({"step": step, **steps}, noise.device, 3)
+    cells = [f"{name} {t * 1e3:.2f} ms ({t / times['step']:.1%})" for name, t in times.items()]
+    return f"{tuple(real.shape)}: {', '.join(cells)}"
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
-    with parser.parse_args().device as device:
-        print(measure([256, 128, 64], device), measure([512, 256, 128, 64], device), sep="\n")
+    parser.add_argument("--compiled", action="store_true", help="also under torch.compile")
+    args = parser.parse_args()
+    if args.device.type != "cpu":  # A default device slows every call.
+        torch.set_default_device(args.device)
+    small = perceptron(256, 2), perceptron(2, 1)
+    print(measure(*small, torch.randn(256, 256), None, args.compiled))
+    noise, labels = torch.randn(64, NOISE, 1, 1), torch.randint(10, (64,))
+    for widths in [256, 128, 64], [512, 256, 128, 64]:
+        print(measure(*dcgan(widths), noise, labels, args.compiled))
